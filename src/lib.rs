@@ -1,0 +1,1 @@
+//! A node-local L4/L7 load balancer for the Kubernetes API.

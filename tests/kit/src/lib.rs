@@ -1,0 +1,1 @@
+//! What apilane's tests, example and benchmarks share.
