@@ -1,1 +1,13 @@
 //! What apilane's tests, example and benchmarks share.
+//!
+//! A failure to set something up panics with the reason. Only what a test may want to observe,
+//! such as a request that fails, is returned as an error.
+
+pub mod client;
+pub mod pki;
+pub mod process;
+pub mod proxy;
+pub mod wait;
+
+/// Any failure of a request.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;

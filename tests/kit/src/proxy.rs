@@ -1,0 +1,157 @@
+//! Runs the real program and reads it as an operator would: by its log and its admin routes.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::net::SocketAddr;
+use std::process::Command;
+
+use bytes::Bytes;
+use http_body_util::Empty;
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::net::TcpStream;
+
+use crate::client::Response;
+use crate::process::Process;
+use crate::{Error, wait};
+
+pub struct Proxy {
+    pub process: Process,
+    /// In the order in which they were configured.
+    pub listeners: Vec<SocketAddr>,
+    pub admin: SocketAddr,
+    _dir: TempDir,
+}
+
+impl Proxy {
+    /// Runs `program run --config FILE FLAGS...` and waits until it listens.
+    ///
+    /// `config` is the file, less its `[log]` table. The admin port is one that the system picks,
+    /// and so is the one listener, unless `config` or `flags` name listeners.
+    pub async fn start(program: impl AsRef<OsStr>, config: &str, flags: &[&str]) -> Self {
+        let dir = TempDir::with_prefix("apilane-").unwrap();
+        let file = dir.path().join("apilane.toml");
+        fs::write(&file, format!("{config}\n[log]\nformat = \"json\"\n")).unwrap();
+
+        let mut command = Command::new(program);
+        command.args(["run", "--admin", "127.0.0.1:0", "--config"]);
+        command.arg(&file).args(flags);
+        let by_flag = flags.iter().filter(|flag| **flag == "--listen").count();
+        let expected = match (by_flag, config.matches("[[listener]]").count()) {
+            (0, 0) => {
+                command.args(["--listen", "127.0.0.1:0"]);
+                1
+            }
+            (0, count) | (count, _) => count,
+        };
+
+        let mut process = Process::spawn(command, &dir.path().join("apilane.log"));
+        let (listeners, admin) = wait::some("apilane listens", wait::DEADLINE, async || {
+            assert_eq!(process.exit_status(), None, "apilane exited");
+            let (mut listeners, mut admin) = (Vec::new(), None);
+            for line in lines(&process, "listening") {
+                let address = line["address"].as_str().unwrap().parse().unwrap();
+                match line["mode"].as_str() {
+                    Some("admin") => admin = Some(address),
+                    _ => listeners.push(address),
+                }
+            }
+            (listeners.len() == expected)
+                .then_some(listeners)
+                .zip(admin)
+        })
+        .await;
+        Self {
+            process,
+            listeners,
+            admin,
+            _dir: dir,
+        }
+    }
+
+    /// The first listener.
+    pub fn address(&self) -> SocketAddr {
+        self.listeners[0]
+    }
+
+    /// The fields of each log line whose message contains `message`.
+    pub fn logged(&self, message: &str) -> Vec<Value> {
+        lines(&self.process, message)
+    }
+
+    pub async fn wait_for_log(&self, text: &str) {
+        let what = format!("apilane logs {text:?}");
+        wait::until(&what, async || self.process.log().contains(text)).await;
+    }
+
+    pub async fn admin_get(&self, path: &str) -> Response {
+        let answer = wait::within(path, wait::DEADLINE, plain_get(self.admin, path)).await;
+        answer.unwrap_or_else(|error| panic!("GET {path} on the admin listener: {error}"))
+    }
+
+    /// The sum of the series called `name` that have all of `labels`; 0 if there is none.
+    pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let page = self.admin_get("/metrics").await;
+        let samples = page.text().lines().filter_map(|line| line.rsplit_once(' '));
+        samples
+            .filter(|(series, _)| series.split('{').next() == Some(name))
+            .filter(|(series, _)| {
+                let mut pairs = labels
+                    .iter()
+                    .map(|(key, value)| format!("{key}=\"{value}\""));
+                pairs.all(|pair| series.contains(&pair))
+            })
+            .map(|(_, value)| value.parse::<f64>().unwrap())
+            .sum()
+    }
+
+    pub async fn wait_for_metric(&self, name: &str, labels: &[(&str, &str)], value: f64) {
+        let what = format!("{name}{labels:?} is {value}");
+        wait::until(&what, async || self.metric(name, labels).await == value).await;
+    }
+
+    /// `backend` is as it was configured, and `state` is one such as `ready`.
+    pub async fn wait_for_state(&self, backend: impl ToString, state: &str) {
+        let backend = backend.to_string();
+        let labels = [("backend", backend.as_str()), ("state", state)];
+        self.wait_for_metric("apilane_backend_state", &labels, 1.0)
+            .await;
+    }
+
+    /// Waits until an `http` listener may send certificate traffic to `backend`.
+    pub async fn wait_for_front_proxy(&self, backend: impl ToString) {
+        let backend = backend.to_string();
+        let labels = [("backend", backend.as_str())];
+        self.wait_for_metric("apilane_backend_front_proxy_accepted", &labels, 1.0)
+            .await;
+    }
+}
+
+fn lines(process: &Process, message: &str) -> Vec<Value> {
+    let log = process.log();
+    let parsed = log
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    parsed
+        .map(|line| line.get("fields").cloned().unwrap_or(line))
+        .filter(|fields| {
+            fields["message"]
+                .as_str()
+                .is_some_and(|text| text.contains(message))
+        })
+        .collect()
+}
+
+async fn plain_get(address: SocketAddr, path: &str) -> Result<Response, Error> {
+    let socket = TokioIo::new(TcpStream::connect(address).await?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
+    tokio::spawn(connection);
+    let request = http::Request::get(path).header("host", address.to_string());
+    Response::read(
+        sender
+            .send_request(request.body(Empty::<Bytes>::new())?)
+            .await?,
+    )
+    .await
+}
