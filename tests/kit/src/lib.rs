@@ -7,6 +7,7 @@ pub mod client;
 pub mod pki;
 pub mod process;
 pub mod proxy;
+pub mod real;
 pub mod wait;
 
 /// Any failure of a request.

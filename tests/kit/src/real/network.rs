@@ -1,0 +1,77 @@
+//! The private network in which the real control plane lives, and cuts in it.
+
+use std::env;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// An apiserver refuses to advertise a loopback address. These exist only in our namespace.
+pub const APISERVERS: [SocketAddr; 3] = [apiserver(11), apiserver(12), apiserver(13)];
+
+const INSIDE: &str = "APILANE_PRIVATE_NETWORK";
+
+/// Runs this program again in a new network namespace that has no route out. Call it first in
+/// `main`: it returns only in the second run. The namespace ends with its last process.
+pub fn enter_private_network() {
+    if !is_private() {
+        let mut unshare = Command::new("unshare");
+        unshare.arg("--net").env(INSIDE, "1");
+        if !rustix::process::geteuid().is_root() {
+            unshare.arg("--map-root-user");
+        }
+        let program = env::current_exe().unwrap();
+        let error = unshare.arg(program).args(env::args_os().skip(1)).exec();
+        panic!("cannot run unshare: {error}");
+    }
+    administer("ip", &["link", "set", "lo", "up"]);
+    for address in APISERVERS {
+        let address = format!("{}/32", address.ip());
+        administer("ip", &["address", "replace", &address, "dev", "lo"]);
+    }
+}
+
+pub(super) fn is_private() -> bool {
+    env::var_os(INSIDE).is_some()
+}
+
+/// Every packet to and from one listener vanishes until this is dropped.
+#[must_use = "dropping it mends the cut"]
+pub struct Cut {
+    table: String,
+}
+
+impl Cut {
+    pub(super) fn new(listener: SocketAddr) -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let table = format!("ip cut{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        let (ip, port) = (listener.ip(), listener.port());
+        let rules = format!(
+            "add table {table};
+             add chain {table} drops {{ type filter hook input priority 0; }};
+             add rule {table} drops ip daddr {ip} tcp dport {port} drop;
+             add rule {table} drops ip saddr {ip} tcp sport {port} drop"
+        );
+        administer("nft", &[&rules]);
+        Self { table }
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        administer("nft", &[&format!("delete table {}", self.table)]);
+    }
+}
+
+const fn apiserver(host: u8) -> SocketAddr {
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, host)), 6443)
+}
+
+fn administer(program: &str, arguments: &[&str]) {
+    // An ordinary user's PATH lacks the sbin folders.
+    let path = env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
+    let mut command = Command::new(program);
+    let status = command.env("PATH", path).args(arguments).status();
+    let status = status.unwrap_or_else(|error| panic!("cannot run {program}: {error}"));
+    assert!(status.success(), "{program} {arguments:?}: {status}");
+}
