@@ -6,9 +6,12 @@
 pub mod client;
 pub mod pki;
 pub mod process;
+mod protobuf;
 pub mod proxy;
 pub mod real;
+pub mod standin;
 pub mod wait;
+pub mod watch;
 
 /// Any failure of a request.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -1,0 +1,219 @@
+//! Watches, served as from the apiserver's watch cache.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::answer::status;
+use super::api::Target;
+use super::store::revision_of;
+use super::{Answer, Counted, Life, Seen};
+use crate::protobuf;
+
+/// The watch cache of one resource.
+#[derive(Clone, Copy)]
+pub(super) struct Cache {
+    /// It has no history before this revision.
+    oldest: u64,
+    /// How far a list has shown it to be current. A quiet watch's bookmark is no fresher.
+    pub(super) known: u64,
+}
+
+impl Life {
+    /// A custom resource's cache starts at its first request; the others with the apiserver.
+    pub(super) fn cache<T>(&self, target: &Target<'_>, read: impl FnOnce(&mut Cache) -> T) -> T {
+        let oldest = match target.custom {
+            true => self.shared.store.revision(),
+            false => self.born_at_revision,
+        };
+        let mut caches = self.caches.lock().unwrap();
+        let entry = caches.entry(target.resource.to_owned());
+        read(entry.or_insert(Cache {
+            oldest,
+            known: oldest,
+        }))
+    }
+}
+
+pub(super) fn watch(life: &Arc<Life>, seen: &Seen, target: &Target<'_>) -> Answer {
+    if seen.query("sendInitialEvents").is_some() != seen.query("resourceVersionMatch").is_some() {
+        return Answer::status(
+            422,
+            "Invalid",
+            "sendInitialEvents and resourceVersionMatch go together",
+        );
+    }
+    let cold = target.custom && !life.caches.lock().unwrap().contains_key(target.resource);
+    let oldest = life.cache(target, |cache| cache.oldest);
+    if cold {
+        return Answer::status(429, "TooManyRequests", "storage is (re)initializing")
+            .header("retry-after", "1");
+    }
+
+    let number = |name| {
+        seen.query(name)?
+            .parse::<u64>()
+            .ok()
+            .filter(|number| *number > 0)
+    };
+    let start = match number("resourceVersion") {
+        _ if seen.flag("sendInitialEvents") => Start::Snapshot { marked: true },
+        Some(cursor) if cursor < oldest => Start::Expired { cursor, oldest },
+        Some(cursor) => Start::After(cursor),
+        None if seen.query("sendInitialEvents").is_some() => {
+            Start::After(life.shared.store.revision())
+        }
+        None => Start::Snapshot { marked: false },
+    };
+    let encoding = Encoding::negotiate(seen, target);
+    let (answer, body) = Answer::stream(encoding.content_type());
+    let watcher = Watcher {
+        life: life.clone(),
+        resource: target.resource.to_owned(),
+        bookmarks: seen.flag("allowWatchBookmarks"),
+        lifetime: Duration::from_secs(number("timeoutSeconds").unwrap_or(1800)),
+        encoding,
+        body,
+    };
+    let counted = (!seen.is_own()).then(|| Counted::new(&life.shared.counters.watches));
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = timeout(watcher.lifetime, watcher.run(start)) => {}
+            () = watcher.body.closed() => {}
+        }
+        drop(counted);
+    });
+    answer
+}
+
+enum Start {
+    After(u64),
+    Expired { cursor: u64, oldest: u64 },
+    Snapshot { marked: bool },
+}
+
+struct Watcher {
+    life: Arc<Life>,
+    resource: String,
+    bookmarks: bool,
+    lifetime: Duration,
+    encoding: Encoding,
+    body: mpsc::Sender<Bytes>,
+}
+
+impl Watcher {
+    async fn run(&self, start: Start) {
+        match start {
+            Start::After(cursor) => self.follow(cursor).await,
+            Start::Expired { cursor, oldest } => {
+                let message = format!("too old resource version: {cursor} ({oldest})");
+                self.send("ERROR", &status(410, "Expired", &message)).await;
+            }
+            Start::Snapshot { marked } => {
+                let (objects, revision) = self.life.shared.store.list(&self.resource);
+                for object in &objects {
+                    self.send("ADDED", object).await;
+                }
+                if marked && self.bookmarks {
+                    let mut end = bookmark(revision);
+                    end["metadata"]["annotations"] = json!({ "k8s.io/initial-events-end": "true" });
+                    self.send("BOOKMARK", &end).await;
+                }
+                self.follow(revision).await;
+            }
+        }
+    }
+
+    async fn follow(&self, start: u64) {
+        let shared = &self.life.shared;
+        let (mut writes, mut settings) = (shared.store.subscribe(), shared.settings.subscribe());
+        let mut last_call = Box::pin(sleep(self.lifetime.saturating_sub(Duration::from_secs(2))));
+        let mut last_call_due = self.lifetime > Duration::from_secs(2);
+        let (mut scanned, mut delivered) = (start, start);
+        loop {
+            let commanded = self.life.bookmarks.notified();
+            let stuck_at = settings.borrow().cache_stuck_at;
+            let visible = stuck_at.unwrap_or_else(|| shared.store.revision());
+            for (kind, object) in shared.store.changes(&self.resource, scanned, visible) {
+                self.send(kind, &object).await;
+                delivered = revision_of(&object);
+            }
+            scanned = scanned.max(visible);
+            let progress = tokio::select! {
+                biased;
+                _ = writes.changed() => continue,
+                _ = settings.changed() => continue,
+                () = commanded => scanned,
+                () = &mut last_call, if last_call_due => {
+                    last_call_due = false;
+                    let known = self.life.caches.lock().unwrap()[&self.resource].known;
+                    known.min(scanned).max(delivered)
+                }
+            };
+            if self.bookmarks && progress > start {
+                self.send("BOOKMARK", &bookmark(progress)).await;
+            }
+        }
+    }
+
+    async fn send(&self, kind: &str, object: &Value) {
+        let event = self.encoding.encode(kind, object);
+        // `watch` ends this task when the receiver is gone.
+        if !self.life.shared.settings.borrow().tears_events {
+            let _ = self.body.send(event).await;
+            return;
+        }
+        let _ = self.body.send(event.slice(..event.len() / 2)).await;
+        // There is room again once the connection has taken the half.
+        let _ = self.body.reserve().await;
+        self.life.shared.counters.torn_events.fetch_add(1, SeqCst);
+        pending().await
+    }
+}
+
+fn bookmark(revision: u64) -> Value {
+    json!({ "metadata": { "resourceVersion": revision.to_string() } })
+}
+
+#[derive(Clone, Copy)]
+enum Encoding {
+    Json,
+    Table,
+    Protobuf,
+}
+
+impl Encoding {
+    fn negotiate(seen: &Seen, target: &Target<'_>) -> Self {
+        match seen.header("accept").unwrap_or_default() {
+            accept if accept.contains("as=Table") => Self::Table,
+            accept if accept.contains("protobuf") && !target.custom => Self::Protobuf,
+            _ => Self::Json,
+        }
+    }
+
+    fn content_type(self) -> &'static str {
+        match self {
+            Self::Json | Self::Table => "application/json",
+            Self::Protobuf => "application/vnd.kubernetes.protobuf;stream=watch",
+        }
+    }
+
+    fn encode(self, kind: &str, object: &Value) -> Bytes {
+        let line = |object: &Value| format!("{{\"type\":\"{kind}\",\"object\":{object}}}\n").into();
+        match self {
+            Self::Protobuf => protobuf::encode_event(kind, object).into(),
+            Self::Table if kind != "ERROR" => line(&json!({
+                "kind": "Table", "apiVersion": "meta.k8s.io/v1",
+                "metadata": { "resourceVersion": object["metadata"]["resourceVersion"] },
+                "rows": [{ "cells": [object["metadata"]["name"]], "object": object }],
+            })),
+            Self::Json | Self::Table => line(object),
+        }
+    }
+}

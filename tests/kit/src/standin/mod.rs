@@ -1,0 +1,316 @@
+//! A stand-in for kube-apiserver that fails on command.
+//!
+//! Each life of a stand-in has its own thread and runtime, so that killing or freezing it acts on
+//! every socket and handler at once, as a signal does on a process.
+
+mod answer;
+mod api;
+mod auth;
+mod events;
+mod health;
+mod script;
+mod serve;
+mod store;
+mod tls;
+
+use std::collections::HashMap;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+use tokio::sync::{Notify, watch};
+use tokio_rustls::TlsAcceptor;
+
+pub use self::answer::Answer;
+pub use self::auth::{HeaderNames, User};
+pub use self::script::{Fault, Seen};
+pub use self::store::Store;
+use crate::pki::Pki;
+
+/// The header in which a stand-in signs its answers with its address.
+pub const SERVED_BY: &str = "x-served-by";
+
+/// One apiserver. It keeps its port while it is dead, and refuses dials there.
+pub struct StandIn {
+    shared: Arc<Shared>,
+    life: Option<Running>,
+    _reservation: Socket,
+}
+
+/// How a stand-in behaves. Settings outlive a restart.
+#[derive(Clone)]
+pub struct Settings {
+    /// 34 for Kubernetes 1.34. With `None`, `/version` is forbidden.
+    pub minor: Option<u32>,
+    /// Its post-start hooks have not finished, and it answers every API call with a false 404.
+    pub starting: bool,
+    /// The checks of `/readyz` that fail.
+    pub failing: Vec<&'static str>,
+    pub probe_delay: Duration,
+    /// For everything but `/readyz`.
+    pub api_delay: Duration,
+    pub header_names: HeaderNames,
+    /// As in `--requestheader-allowed-names`.
+    pub front_proxy_name: &'static str,
+    /// Its watch cache stands still at this revision.
+    pub cache_stuck_at: Option<u64>,
+    /// Each watch sends half of its next event and nothing more.
+    pub tears_events: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            minor: Some(34),
+            starting: false,
+            failing: Vec::new(),
+            probe_delay: Duration::ZERO,
+            api_delay: Duration::ZERO,
+            header_names: HeaderNames::USUAL,
+            front_proxy_name: "front-proxy-client",
+            cache_stuck_at: None,
+            tears_events: false,
+        }
+    }
+}
+
+/// The two ways in which an apiserver stops taking work. In both its watches go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shutdown {
+    /// kubeadm's flags: the port closes, connections get GOAWAY, and stragglers get 503.
+    ClosePort,
+    /// `--shutdown-send-retry-after`: the port stays open, and requests get 429.
+    RetryAfter,
+}
+
+impl StandIn {
+    /// Listens on a free loopback port, with a serving certificate of its own.
+    pub fn start(pki: &Pki, store: &Store) -> Self {
+        let reservation = bind(([127, 0, 0, 1], 0).into());
+        let shared = Shared {
+            address: reservation.local_addr().unwrap().as_socket().unwrap(),
+            store: store.clone(),
+            acceptor: tls::acceptor(&pki.ca.server(&[])),
+            authenticator: auth::Authenticator::new(pki),
+            settings: watch::Sender::default(),
+            script: Mutex::default(),
+            seen: Mutex::default(),
+            counters: Counters::default(),
+        };
+        let mut server = Self {
+            shared: Arc::new(shared),
+            life: None,
+            _reservation: reservation,
+        };
+        server.restart();
+        server
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.shared.address
+    }
+
+    pub fn set(&self, change: impl FnOnce(&mut Settings)) {
+        self.shared.settings.send_modify(change);
+    }
+
+    /// Like SIGKILL.
+    pub fn kill(&mut self) {
+        if let Some(running) = self.life.take() {
+            running.close_port();
+            drop(running.resume);
+            running.pause.notify_one();
+            running.thread.join().unwrap();
+        }
+    }
+
+    /// Kills it if it lives, and starts it with no history: an older cursor gets 410.
+    pub fn restart(&mut self) {
+        self.kill();
+        self.life = Some(Running::start(self.shared.clone()));
+    }
+
+    /// Like SIGTERM. It lingers until it is killed, as an apiserver with open watches does.
+    pub fn shut_down(&self, how: Shutdown) {
+        let running = self.running();
+        running.life.shutdown.send_replace(Some(how));
+        if how == Shutdown::ClosePort {
+            running.close_port();
+        }
+    }
+
+    /// Like SIGSTOP: sockets stay open, and the kernel still completes dials.
+    pub fn freeze(&self) {
+        self.running().pause.notify_one();
+        self.running().paused.recv().unwrap();
+    }
+
+    /// Like a lost host: frozen, and dials hang too, because its accept queue is full.
+    pub fn vanish(&self) {
+        self.freeze();
+        self.running().listener.listen(0).unwrap();
+        while TcpStream::connect_timeout(&self.shared.address, Duration::from_millis(50)).is_ok() {}
+    }
+
+    /// Undoes [`freeze`](Self::freeze) or [`vanish`](Self::vanish).
+    pub fn thaw(&self) {
+        self.running().listener.listen(BACKLOG).unwrap();
+        self.running().resume.send(()).unwrap();
+    }
+
+    /// Sends a bookmark, now, on each watch that allows them.
+    pub fn send_bookmarks(&self) {
+        self.running().life.bookmarks.notify_waiters();
+    }
+
+    /// Open watches, apart from those that apilane makes for itself.
+    pub fn watches(&self) -> usize {
+        self.shared.counters.watches.load(SeqCst)
+    }
+
+    pub fn connections(&self) -> usize {
+        self.shared.counters.connections.load(SeqCst)
+    }
+
+    pub fn failed_handshakes(&self) -> usize {
+        self.shared.counters.failed_handshakes.load(SeqCst)
+    }
+
+    /// See [`Settings::tears_events`].
+    pub fn torn_events(&self) -> usize {
+        self.shared.counters.torn_events.load(SeqCst)
+    }
+
+    fn running(&self) -> &Running {
+        self.life.as_ref().expect("the stand-in is dead")
+    }
+}
+
+impl Drop for StandIn {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+const BACKLOG: i32 = 1024;
+
+/// What outlives a restart.
+struct Shared {
+    address: SocketAddr,
+    store: Store,
+    acceptor: TlsAcceptor,
+    authenticator: auth::Authenticator,
+    settings: watch::Sender<Settings>,
+    script: Mutex<Vec<script::Rule>>,
+    seen: Mutex<Vec<Arc<Seen>>>,
+    counters: Counters,
+}
+
+#[derive(Default)]
+struct Counters {
+    accepted: AtomicUsize,
+    failed_handshakes: AtomicUsize,
+    torn_events: AtomicUsize,
+    connections: Arc<AtomicUsize>,
+    watches: Arc<AtomicUsize>,
+}
+
+/// Adds one to a counter while it lives.
+struct Counted(Arc<AtomicUsize>);
+
+impl Counted {
+    fn new(counter: &Arc<AtomicUsize>) -> Self {
+        counter.fetch_add(1, SeqCst);
+        Self(counter.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+/// What a restart loses.
+struct Life {
+    shared: Arc<Shared>,
+    born_at_revision: u64,
+    caches: Mutex<HashMap<String, events::Cache>>,
+    shutdown: watch::Sender<Option<Shutdown>>,
+    bookmarks: Notify,
+}
+
+impl Life {
+    fn settings(&self) -> Settings {
+        self.shared.settings.borrow().clone()
+    }
+}
+
+struct Running {
+    life: Arc<Life>,
+    listener: Socket,
+    pause: Arc<Notify>,
+    paused: mpsc::Receiver<()>,
+    /// Dropping it ends the thread at its next pause.
+    resume: mpsc::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Running {
+    fn start(shared: Arc<Shared>) -> Self {
+        let listener = bind(shared.address);
+        listener.listen(BACKLOG).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let life = Arc::new(Life {
+            born_at_revision: shared.store.revision(),
+            shared,
+            caches: Mutex::default(),
+            shutdown: watch::Sender::default(),
+            bookmarks: Notify::new(),
+        });
+        let serve = serve::accept(listener.try_clone().unwrap().into(), life.clone());
+        let pause = Arc::new(Notify::new());
+        let (confirm, paused) = mpsc::channel();
+        let (resume, resumed) = mpsc::channel();
+        let pause_requested = pause.clone();
+        let thread = thread::spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build();
+            let runtime = runtime.unwrap();
+            runtime.spawn(serve);
+            // Tasks run only inside `block_on`.
+            loop {
+                runtime.block_on(pause_requested.notified());
+                if confirm.send(()).is_err() || resumed.recv().is_err() {
+                    return;
+                }
+            }
+        });
+        Self {
+            life,
+            listener,
+            pause,
+            paused,
+            resume,
+            thread,
+        }
+    }
+
+    /// Unlike `close`, this also acts on the copy that a child holds between fork and exec.
+    fn close_port(&self) {
+        // Fails if it is closed already.
+        let _ = self.listener.shutdown(std::net::Shutdown::Both);
+    }
+}
+
+fn bind(address: SocketAddr) -> Socket {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.set_reuse_port(true).unwrap();
+    socket.bind(&address.into()).unwrap();
+    socket
+}
