@@ -1,1 +1,28 @@
 //! A node-local L4/L7 load balancer for the Kubernetes API.
+//!
+//! The product is the `apilane` program; the library exists so that it can be embedded in one.
+//! Each module below imports only from those above it.
+
+mod kube;
+
+mod net;
+mod policy;
+mod tls;
+
+mod config;
+
+mod telemetry;
+
+mod upstream;
+
+mod control;
+mod proxy;
+
+mod app;
+
+mod cli;
+
+#[cfg(test)]
+mod testing;
+
+pub use cli::main;

@@ -1,0 +1,298 @@
+//! The file and the flags, checked and merged into what the proxy runs with.
+
+pub mod address;
+pub mod error;
+mod file;
+pub mod keys;
+mod kubeconfig;
+mod pem;
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::HeaderValue;
+use serde::Deserialize;
+
+use self::address::{BackendAddress, ListenAddress};
+use self::error::{ConfigError, Origin, Setting};
+use self::file::{File, Text};
+use self::keys::Keys;
+use self::kubeconfig::Kubeconfig;
+use crate::kube::front_proxy::HeaderNames;
+use crate::net::host;
+use crate::policy::ids::MOST_BACKENDS;
+use crate::policy::settings::Settings;
+
+#[derive(Debug, Default, clap::Args)]
+pub struct Flags {
+    /// A TOML file; the other flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Pass TLS through, or terminate it and fail over each request [default: tcp]
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// Where clients connect; repeatable [default: 127.0.0.1:6445 and [::1]:6445]
+    #[arg(long, value_name = "ADDR")]
+    listen: Vec<ListenAddress>,
+    /// Where /livez, /readyz and /metrics are served [default: 127.0.0.1:6446]
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<ListenAddress>,
+    /// Certificates and keys in kubeadm's layout [default in http mode: /etc/kubernetes/pki]
+    #[arg(long, value_name = "DIR")]
+    pki_dir: Option<PathBuf>,
+    /// An apiserver; repeatable
+    #[arg(long, value_name = "HOST:PORT")]
+    backend: Vec<BackendAddress>,
+    /// Gives a backend, the CA, and credentials for apilane's own requests
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+pub struct Config {
+    pub listeners: Vec<Listener>,
+    pub admin: Setting<SocketAddr>,
+    pub backends: Vec<BackendAddress>,
+    pub local: Local,
+    pub keys: Keys,
+    pub header_names: HeaderNames,
+    pub own_group: HeaderValue,
+    pub policy: Settings,
+    pub ignore_checks: Vec<String>,
+    pub dial_timeout: Duration,
+    pub warm_custom_resources: bool,
+    pub shutdown_timeout: Duration,
+    pub log: Log,
+}
+
+#[derive(Debug)]
+pub struct Listener {
+    pub address: Setting<SocketAddr>,
+    pub mode: Mode,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Tcp,
+    Http,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Local {
+    /// The first backend whose address is this host's.
+    Detect,
+    Named(BackendAddress),
+    None,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: LogLevel,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    #[default]
+    Info,
+    Warn,
+    Error,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Http => "http",
+        }
+    }
+}
+
+impl Config {
+    pub fn load(flags: &Flags) -> Result<Self, ConfigError> {
+        let (text, file) = match &flags.config {
+            Some(path) => {
+                Text::read(path).and_then(|text| text.parse().map(|file| (text, file)))?
+            }
+            None => Default::default(),
+        };
+        let listeners = listeners(flags, &file, &text);
+        let admin = Setting::flag("--admin", flags.admin)
+            .or(file.admin.as_ref().map(|admin| text.locate(admin)))
+            .map_or(
+                Setting::default_of("--admin", (Ipv4Addr::LOCALHOST, 6446).into()),
+                |admin| admin.map(|a| a.0),
+            );
+        let own: Vec<_> = listeners
+            .iter()
+            .map(|listener| &listener.address)
+            .chain([&admin])
+            .collect();
+        reject_overlaps(&own)?;
+
+        let kubeconfig = Setting::flag("--kubeconfig", flags.kubeconfig.clone())
+            .or(text.path(&file.kubeconfig))
+            .map(Kubeconfig::load)
+            .transpose()?;
+        let backends = backends(flags, &file, &text, kubeconfig.as_ref(), &own)?;
+        let pki_dir =
+            Setting::flag("--pki-dir", flags.pki_dir.clone()).or(text.path(&file.tls.pki_dir));
+        let terminates = listeners.iter().any(|listener| listener.mode == Mode::Http);
+        let group = file.identity.group.as_ref();
+        Ok(Self {
+            keys: Keys::load(pki_dir, &file.tls, &text, kubeconfig, terminates)?,
+            local: local(&file, &text, &backends)?,
+            header_names: file.identity.header_names(&text)?,
+            own_group: group.map_or(HeaderValue::from_static("system:masters"), |group| {
+                group.0.clone()
+            }),
+            policy: file.policy(),
+            dial_timeout: file
+                .health
+                .dial_timeout
+                .map_or(Duration::from_secs(1), |period| period.0),
+            warm_custom_resources: file.failover.warm_custom_resources.unwrap_or(true),
+            shutdown_timeout: file
+                .shutdown_timeout
+                .map_or(Duration::from_secs(2), |period| period.0),
+            ignore_checks: file.health.ignore_checks,
+            log: file.log,
+            listeners,
+            admin,
+            backends,
+        })
+    }
+}
+
+fn listeners(flags: &Flags, file: &File, text: &Text) -> Vec<Listener> {
+    let listener = |address, mode: Option<Mode>| Listener {
+        address,
+        mode: flags.mode.or(mode).or(file.mode).unwrap_or_default(),
+    };
+    if !flags.listen.is_empty() {
+        let addresses = flags
+            .listen
+            .iter()
+            .filter_map(|at| Setting::flag("--listen", Some(at.0)));
+        return addresses.map(|address| listener(address, None)).collect();
+    }
+    if !file.listener.is_empty() {
+        let entries = file.listener.iter();
+        return entries
+            .map(|entry| listener(text.locate(&entry.address).map(|at| at.0), entry.mode))
+            .collect();
+    }
+    let ipv6 = host::has_ipv6_loopback().then_some(SocketAddr::from((Ipv6Addr::LOCALHOST, 6445)));
+    let defaults = [SocketAddr::from((Ipv4Addr::LOCALHOST, 6445))]
+        .into_iter()
+        .chain(ipv6);
+    defaults
+        .map(|address| listener(Setting::default_of("--listen", address), None))
+        .collect()
+}
+
+fn reject_overlaps(own: &[&Setting<SocketAddr>]) -> Result<(), ConfigError> {
+    for (index, later) in own
+        .iter()
+        .enumerate()
+        .filter(|(_, at)| at.value.port() != 0)
+    {
+        let overlaps = |a, b| host::leads_to(a, b) || host::leads_to(b, a);
+        if let Some(earlier) = own[..index]
+            .iter()
+            .find(|at| overlaps(at.value, later.value))
+        {
+            return Err(later.error(format!(
+                "{} is already taken by {} ({}): give each listener a port of its own",
+                later.value, earlier.value, earlier.origin
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn backends(
+    flags: &Flags,
+    file: &File,
+    text: &Text,
+    kubeconfig: Option<&Kubeconfig>,
+    own: &[&Setting<SocketAddr>],
+) -> Result<Vec<BackendAddress>, ConfigError> {
+    let is_own =
+        |backend: &BackendAddress| own.iter().any(|listener| backend.leads_to(listener.value));
+    let listed: Vec<_> = match &flags.backend[..] {
+        [] => file
+            .backends
+            .iter()
+            .map(|backend| text.locate(backend))
+            .collect(),
+        given => given
+            .iter()
+            .filter_map(|backend| Setting::flag("--backend", Some(backend.clone())))
+            .collect(),
+    };
+    if let Some(backend) = listed.iter().find(|backend| is_own(&backend.value)) {
+        return Err(backend.error(format!(
+            "backend {} is apilane's own listener: name the apiserver itself, usually on port 6443",
+            backend.value
+        )));
+    }
+    let offered = kubeconfig
+        .map(|kubeconfig| &kubeconfig.server)
+        .filter(|server| !is_own(&server.value));
+    let mut backends = Vec::new();
+    for backend in listed.iter().chain(offered) {
+        if !backends.contains(&backend.value) {
+            backends.push(backend.value.clone());
+        }
+        if backends.len() > MOST_BACKENDS {
+            return Err(backend.error(format!("too many backends: list at most {MOST_BACKENDS}")));
+        }
+    }
+    if backends.is_empty() {
+        let aside = if kubeconfig.is_some() {
+            " (the kubeconfig points at apilane itself)"
+        } else {
+            ""
+        };
+        let origin = flags
+            .config
+            .clone()
+            .map_or(Origin::Flag("--backend"), Origin::File);
+        return Err(origin.error(format!(
+            "no backends{aside}: give --backend HOST:PORT, or `backends = [\"HOST:PORT\"]` in the file"
+        )));
+    }
+    Ok(backends)
+}
+
+fn local(file: &File, text: &Text, backends: &[BackendAddress]) -> Result<Local, ConfigError> {
+    let Some(named) = file.local_backend.as_ref().map(|name| text.locate(name)) else {
+        return Ok(Local::Detect);
+    };
+    if named.value == "none" {
+        return Ok(Local::None);
+    }
+    match named.value.parse() {
+        Ok(address) if backends.contains(&address) => Ok(Local::Named(address)),
+        _ => Err(named.error(format!(
+            "{:?} is not among the backends: name one of them, or \"none\"",
+            named.value
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,249 @@
+//! The TOML file's shape. Values are checked as they are read, so that an error has its line.
+
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue};
+use rustls::pki_types::ServerName;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::address::{BackendAddress, ListenAddress};
+use super::error::{ConfigError, Origin, Setting};
+use super::{Log, Mode};
+use crate::kube::front_proxy::HeaderNames;
+use crate::kube::version::Minor;
+use crate::policy::settings::{Settings, Skew};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub backends: Vec<Spanned<BackendAddress>>,
+    pub local_backend: Option<Spanned<String>>,
+    pub mode: Option<Mode>,
+    pub admin: Option<Spanned<ListenAddress>>,
+    pub kubeconfig: Option<Spanned<PathBuf>>,
+    pub shutdown_timeout: Option<Period>,
+    pub listener: Vec<Listener>,
+    pub tls: Tls,
+    pub identity: Identity,
+    pub health: Health,
+    pub failover: Failover,
+    pub log: Log,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listener {
+    pub address: Spanned<ListenAddress>,
+    pub mode: Option<Mode>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tls {
+    pub pki_dir: Option<Spanned<PathBuf>>,
+    pub server_name: Option<HostName>,
+    pub ca: Option<Spanned<PathBuf>>,
+    pub client_ca: Option<Spanned<PathBuf>>,
+    pub serving_cert: Option<Spanned<PathBuf>>,
+    pub serving_key: Option<Spanned<PathBuf>>,
+    pub front_proxy_cert: Option<Spanned<PathBuf>>,
+    pub front_proxy_key: Option<Spanned<PathBuf>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Identity {
+    username_headers: Vec<Spanned<Header>>,
+    group_headers: Vec<Spanned<Header>>,
+    uid_headers: Vec<Spanned<Header>>,
+    extra_header_prefixes: Vec<Spanned<Header>>,
+    pub group: Option<Group>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Health {
+    interval: Option<Period>,
+    pub ignore_checks: Vec<String>,
+    rise: Option<NonZeroU32>,
+    hold: Option<Delay>,
+    return_after: Option<Delay>,
+    patience: Option<Period>,
+    down_after: Option<Period>,
+    pub dial_timeout: Option<Period>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Failover {
+    outage_wait: Option<Delay>,
+    close_draining_after: Option<Delay>,
+    skew: Option<Skew>,
+    min_version: Option<Version>,
+    pub warm_custom_resources: Option<bool>,
+}
+
+/// The file as it was read, for line numbers and relative paths.
+#[derive(Default)]
+pub struct Text {
+    path: PathBuf,
+    content: String,
+}
+
+impl Text {
+    pub fn read(path: &Path) -> Result<Self, ConfigError> {
+        match std::fs::read_to_string(path) {
+            Ok(content) => Ok(Self {
+                path: path.to_owned(),
+                content,
+            }),
+            Err(error) => Err(Origin::Flag("--config").error(format!(
+                "cannot read {}: {error}: name a TOML file in UTF-8",
+                path.display()
+            ))),
+        }
+    }
+
+    pub fn parse(&self) -> Result<File, ConfigError> {
+        toml::from_str(&self.content).map_err(|error| {
+            self.origin(error.span().unwrap_or_default().start)
+                .error(error.message())
+        })
+    }
+
+    pub fn locate<T: Clone>(&self, value: &Spanned<T>) -> Setting<T> {
+        Setting {
+            value: value.get_ref().clone(),
+            origin: self.origin(value.span().start),
+        }
+    }
+
+    pub fn path(&self, path: &Option<Spanned<PathBuf>>) -> Option<Setting<PathBuf>> {
+        let folder = self.path.parent().unwrap_or(Path::new(""));
+        Some(self.locate(path.as_ref()?).map(|path| folder.join(path)))
+    }
+
+    fn origin(&self, offset: usize) -> Origin {
+        let line = 1 + self
+            .content
+            .bytes()
+            .take(offset)
+            .filter(|&byte| byte == b'\n')
+            .count();
+        Origin::Line(self.path.clone(), line)
+    }
+}
+
+impl File {
+    pub fn policy(&self) -> Settings {
+        let (health, failover, default) = (&self.health, &self.failover, Settings::default());
+        Settings {
+            interval: health.interval.map(|period| period.0),
+            rise: health.rise.map_or(default.rise, NonZeroU32::get),
+            hold: health.hold.map_or(default.hold, |delay| delay.0),
+            return_after: health
+                .return_after
+                .map_or(default.return_after, |delay| delay.0),
+            patience: health.patience.map_or(default.patience, |period| period.0),
+            down_after: health
+                .down_after
+                .map_or(default.down_after, |period| period.0),
+            outage_wait: failover
+                .outage_wait
+                .map_or(default.outage_wait, |delay| delay.0),
+            close_draining_after: failover
+                .close_draining_after
+                .map_or(default.close_draining_after, |delay| delay.0),
+            skew: failover.skew.unwrap_or(default.skew),
+            min_version: failover.min_version.map(|version| version.0),
+        }
+    }
+}
+
+impl Identity {
+    pub fn header_names(&self, text: &Text) -> Result<HeaderNames, ConfigError> {
+        let names =
+            |list: &[Spanned<Header>]| list.iter().map(|name| name.get_ref().0.clone()).collect();
+        let names = HeaderNames {
+            username: names(&self.username_headers),
+            group: names(&self.group_headers),
+            uid: names(&self.uid_headers),
+            extra_prefix: names(&self.extra_header_prefixes),
+        };
+        match self.username_headers.first().or(self.group_headers.first()) {
+            Some(lone) if !names.can_assert() => Err(text.locate(lone).error(
+                "username_headers and group_headers go together: set both, or neither to read them from the cluster",
+            )),
+            _ => Ok(names),
+        }
+    }
+}
+
+/// Declares a value that is written as a string, with the function that checks it.
+macro_rules! from_string {
+    ($(#[$attribute:meta])* $name:ident($value:ty), $expected:literal, $parse:expr) => {
+        $(#[$attribute])*
+        #[derive(Clone, Deserialize)]
+        #[serde(try_from = "toml::Value")]
+        pub struct $name(pub $value);
+
+        impl TryFrom<toml::Value> for $name {
+            type Error = String;
+
+            fn try_from(value: toml::Value) -> Result<Self, String> {
+                let parse: fn(&str) -> Option<$value> = $parse;
+                value.as_str().and_then(parse).map(Self).ok_or_else(|| match value.as_str() {
+                    Some(text) => format!("{text:?} will not do: write {}", $expected),
+                    None => format!("this needs quotes: write {}", $expected),
+                })
+            }
+        }
+    };
+}
+
+from_string!(
+    #[derive(Copy)]
+    Delay(Duration),
+    "a duration of at most a day, such as \"250ms\" or \"10s\"",
+    parse_duration
+);
+from_string!(
+    #[derive(Copy)]
+    Period(Duration),
+    "a duration above zero and of at most a day, such as \"250ms\" or \"10s\"",
+    |text| parse_duration(text).filter(|period| !period.is_zero())
+);
+from_string!(
+    #[derive(Copy)]
+    Version(Minor),
+    "a Kubernetes version, such as \"1.34\"",
+    Minor::parse
+);
+from_string!(
+    Header(HeaderName),
+    "one header name, such as \"X-Remote-User\"",
+    |text| text.parse().ok()
+);
+from_string!(
+    Group(HeaderValue),
+    "the name of a group, such as \"system:masters\"",
+    |text| {
+        text.parse()
+            .ok()
+            .filter(|_| !text.is_empty() && text.trim() == text)
+    }
+);
+from_string!(
+    HostName(ServerName<'static>),
+    "a DNS name or an IP address, such as \"kubernetes\"",
+    |text| { text.to_owned().try_into().ok() }
+);
+
+fn parse_duration(text: &str) -> Option<Duration> {
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|duration| duration.as_secs() <= 24 * 3600)
+}

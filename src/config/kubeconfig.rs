@@ -1,0 +1,228 @@
+//! The current context of a kubeconfig, in YAML or JSON.
+
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::HeaderValue;
+use rustls::pki_types::ServerName;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::address::BackendAddress;
+use super::error::{ConfigError, Origin, Setting};
+use super::pem::Pem;
+
+pub struct Kubeconfig {
+    pub server: Setting<BackendAddress>,
+    pub server_name: Option<ServerName<'static>>,
+    pub ca: Option<Pem>,
+    pub certificate_and_key: Option<(Pem, Pem)>,
+    pub authorization: Option<HeaderValue>,
+}
+
+impl Kubeconfig {
+    pub fn load(path: Setting<PathBuf>) -> Result<Self, ConfigError> {
+        let text = std::fs::read_to_string(&path.value).map_err(|error| {
+            path.error(format!(
+                "cannot read {}: {error}: name a kubeconfig in UTF-8",
+                path.value.display()
+            ))
+        })?;
+        let source = Source(&path.value);
+        let document: Document = serde_saphyr::from_str(&text).map_err(|error| {
+            // Without the parser's words, which quote the text around a token or a key.
+            let line = error.location().map_or(1, |at| at.line() as usize);
+            Origin::Line(path.value.clone(), line)
+                .error("this is not a kubeconfig: check it with `kubectl config view`")
+        })?;
+        let (cluster, user) = document
+            .current()
+            .map_err(|problem| source.error(problem))?;
+
+        let unsupported = [
+            ("exec", user.exec.is_some()),
+            ("auth-provider", user.auth_provider.is_some()),
+            ("password", user.password.is_some()),
+        ];
+        if let Some((name, _)) = unsupported.iter().find(|(_, present)| *present) {
+            return Err(source.error(format!(
+                "`{name}` credentials are not supported: use a client certificate or a token"
+            )));
+        }
+        let certificate = source.pem(
+            "client-certificate",
+            &user.client_certificate_data,
+            &user.client_certificate,
+        )?;
+        let key = source.pem("client-key", &user.client_key_data, &user.client_key)?;
+        if certificate.is_some() != key.is_some() {
+            return Err(source.error("client-certificate and client-key go together: set both"));
+        }
+        let server = cluster
+            .server
+            .parse()
+            .map_err(|problem| source.error(format!("server: {problem}")))?;
+        let server_name = given(&cluster.tls_server_name)
+            .map(|name| name.to_owned().try_into())
+            .transpose();
+        Ok(Self {
+            server: Setting {
+                value: with_url_port(server, &cluster.server),
+                origin: source.origin(),
+            },
+            server_name: server_name
+                .map_err(|_| source.error("tls-server-name must be a DNS name or an IP address"))?,
+            ca: source.pem(
+                "certificate-authority",
+                &cluster.certificate_authority_data,
+                &cluster.certificate_authority,
+            )?,
+            certificate_and_key: certificate.zip(key),
+            authorization: source.authorization(user)?,
+        })
+    }
+}
+
+/// To kubectl, a URL without a port means 443.
+fn with_url_port(address: BackendAddress, url: &str) -> BackendAddress {
+    let has_port = url
+        .parse::<http::Uri>()
+        .is_ok_and(|url| url.port().is_some());
+    match address {
+        _ if has_port => address,
+        BackendAddress::Ip(address) => BackendAddress::Ip((address.ip(), 443).into()),
+        BackendAddress::Name(name, _) => BackendAddress::Name(name, 443),
+    }
+}
+
+/// The kubeconfig's path.
+struct Source<'a>(&'a Path);
+
+impl Source<'_> {
+    fn origin(&self) -> Origin {
+        Origin::File(self.0.to_owned())
+    }
+
+    fn error(&self, problem: impl Into<String>) -> ConfigError {
+        self.origin().error(problem)
+    }
+
+    fn beside(&self, path: &str) -> PathBuf {
+        self.0.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    fn pem(
+        &self,
+        key: &str,
+        data: &Option<String>,
+        path: &Option<String>,
+    ) -> Result<Option<Pem>, ConfigError> {
+        let Some(data) = given(data) else {
+            let path = given(path).map(|path| Setting {
+                value: self.beside(path),
+                origin: self.origin(),
+            });
+            return path.map(|path| Pem::read(path, key)).transpose();
+        };
+        match BASE64_STANDARD.decode(data.split_ascii_whitespace().collect::<String>()) {
+            Ok(content) => Ok(Some(Pem::embedded(
+                content,
+                format!("{key}-data"),
+                self.origin(),
+            ))),
+            Err(_) => Err(self.error(format!("{key}-data is not base64: copy it again, whole"))),
+        }
+    }
+
+    fn authorization(&self, user: &User) -> Result<Option<HeaderValue>, ConfigError> {
+        let token = match (given(&user.token_file), given(&user.token)) {
+            (Some(path), _) => std::fs::read_to_string(self.beside(path))
+                .map_err(|error| self.error(format!("cannot read tokenFile {path}: {error}")))?,
+            (None, Some(token)) => token.to_owned(),
+            (None, None) => return Ok(None),
+        };
+        let value = HeaderValue::try_from(format!("Bearer {}", token.trim()));
+        let mut value = value
+            .map_err(|_| self.error("the token has control characters: write it on one line"))?;
+        value.set_sensitive(true);
+        Ok(Some(value))
+    }
+}
+
+/// Tools write an unset field as an empty string.
+fn given(field: &Option<String>) -> Option<&str> {
+    field.as_deref().filter(|text| !text.is_empty())
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Document {
+    current_context: Option<String>,
+    contexts: Option<Vec<Named<Context>>>,
+    clusters: Option<Vec<Named<Cluster>>>,
+    users: Option<Vec<Named<User>>>,
+    #[serde(skip)]
+    nobody: User,
+}
+
+#[derive(Deserialize)]
+struct Named<T> {
+    name: String,
+    #[serde(alias = "context", alias = "cluster", alias = "user")]
+    entry: Option<T>,
+}
+
+#[derive(Deserialize)]
+struct Context {
+    cluster: String,
+    user: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Cluster {
+    server: String,
+    tls_server_name: Option<String>,
+    certificate_authority: Option<String>,
+    certificate_authority_data: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct User {
+    client_certificate: Option<String>,
+    client_certificate_data: Option<String>,
+    client_key: Option<String>,
+    client_key_data: Option<String>,
+    token: Option<String>,
+    #[serde(rename = "tokenFile")]
+    token_file: Option<String>,
+    exec: Option<IgnoredAny>,
+    auth_provider: Option<IgnoredAny>,
+    password: Option<IgnoredAny>,
+}
+
+impl Document {
+    fn current(&self) -> Result<(&Cluster, &User), String> {
+        let name = match (given(&self.current_context), self.contexts.as_deref()) {
+            (Some(name), _) => name,
+            (None, Some([only])) => &only.name,
+            (None, _) => {
+                return Err(
+                    "no current-context: choose one with `kubectl config use-context`".to_owned(),
+                );
+            }
+        };
+        let context = find(&self.contexts, "context", name)?;
+        let user = given(&context.user)
+            .map_or(Ok(&self.nobody), |name| find(&self.users, "user", name))?;
+        Ok((find(&self.clusters, "cluster", &context.cluster)?, user))
+    }
+}
+
+fn find<'a, T>(list: &'a Option<Vec<Named<T>>>, kind: &str, name: &str) -> Result<&'a T, String> {
+    let named = list.iter().flatten().find(|named| named.name == name);
+    named
+        .and_then(|named| named.entry.as_ref())
+        .ok_or_else(|| format!("there is no {kind} {name:?}: add it, or choose another"))
+}

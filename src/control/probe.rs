@@ -1,0 +1,95 @@
+//! Sends the probes and canaries that the fleet asks for, and reports how they went.
+
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+
+use super::line::{Caller, Line, LineError, READ_TIMEOUT};
+use crate::kube::front_proxy::CONFIG_MAP_PATH;
+use crate::kube::readyz::{self, Readyz};
+use crate::kube::version::Minor;
+use crate::policy::fleet::Observation;
+use crate::policy::ids::BackendId;
+use crate::upstream::dial::Purpose;
+
+pub async fn probe(caller: &'static Caller, id: BackendId, ignored: &[String]) {
+    let (cluster, path) = (caller.cluster, readyz::path(ignored));
+    let mut line = caller.line(id, Purpose::Probe);
+    let mut version_asked = Instant::now();
+    let mut reported_unknown = false;
+    loop {
+        tokio::select! {
+            biased;
+            () = line.lost() => {
+                cluster.observe(id, Observation::ProbeConnectionLost);
+                continue;
+            }
+            () = cluster.backend(id).probe_due.notified() => {}
+        }
+        let outcome = async {
+            let answer = line.get(&path, PROBE_TIMEOUT).await?;
+            let readyz = Readyz::parse(answer.status, &answer.body, ignored);
+            let unknown = cluster.fleet().health(id).version.is_none();
+            // Before the verdict is out, so that no request reaches it on the strength of its old version.
+            if cluster.fleet().may_have_restarted(id)
+                || unknown && version_asked.elapsed() > VERSION_RETRY
+            {
+                version_asked = Instant::now();
+                let version = version(&mut line).await?;
+                cluster.observe(id, Observation::Version(version));
+                if version.is_none()
+                    && readyz == Readyz::Pass
+                    && !std::mem::replace(&mut reported_unknown, true)
+                {
+                    let backend = cluster.backend(id).address.to_string();
+                    tracing::warn!(
+                        backend,
+                        "version unknown, so skew is not checked: allow requests to /version"
+                    );
+                }
+            }
+            Ok(readyz)
+        };
+        let outcome: Result<_, LineError> = outcome.await;
+        if let Err(LineError::Lost(_)) = outcome {
+            cluster.observe(id, Observation::ProbeConnectionLost);
+        }
+        cluster.observe(id, Observation::Probed(outcome.ok()));
+    }
+}
+
+/// With credentials, the canary is a read that needs etcd. Without, it shows that handlers run.
+pub async fn canary(caller: &'static Caller, id: BackendId) {
+    let cluster = caller.cluster;
+    let mut line = caller.line(id, Purpose::Own);
+    loop {
+        cluster.backend(id).canary_due.notified().await;
+        let path = if line.is_anonymous() {
+            "/version"
+        } else {
+            CONFIG_MAP_PATH
+        };
+        let answer = line.get(path, CANARY_TIMEOUT).await;
+        let answered = answer.is_ok_and(|answer| !answer.status.is_server_error());
+        cluster.observe(id, Observation::Canary { answered });
+    }
+}
+
+async fn version(line: &mut Line) -> Result<Option<Minor>, LineError> {
+    match line
+        .send(http::Method::GET, "/version", "", READ_TIMEOUT)
+        .await
+    {
+        Ok(answer) => {
+            Ok(Minor::of_server(&answer.body).filter(|_| answer.status == StatusCode::OK))
+        }
+        Err(LineError::TimedOut) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// When etcd hangs, `/readyz` takes 4 s to say so.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(6);
+/// Short enough that reconnecting shows a sign of life before a backend counts as silent.
+const CANARY_TIMEOUT: Duration = Duration::from_millis(1500);
+const VERSION_RETRY: Duration = Duration::from_secs(30);

@@ -1,0 +1,281 @@
+//! What a request is, and whether it may be sent twice.
+
+use std::time::Duration;
+
+use http::{HeaderMap, Method, Uri, header};
+use percent_encoding::percent_decode_str;
+
+use super::groups::{Groups, Server};
+use super::query;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Class {
+    pub kind: Kind,
+    pub replay: Replay,
+    pub server: Server,
+    /// It leads into a pod or a node, where a body may be one half of a conversation.
+    pub connects: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Read,
+    Write,
+    /// `legacy` is a `/watch/` path, which can also name one object.
+    Watch {
+        legacy: bool,
+    },
+    Upgrade {
+        watch: bool,
+    },
+}
+
+/// What may be done with a request whose outcome is unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Replay {
+    /// It stores nothing.
+    Safe,
+    /// An update: only one copy can win, provided that its body names a resourceVersion.
+    Guarded,
+    Never,
+}
+
+pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap, groups: &Groups) -> Class {
+    let path = percent_decode_str(uri.path()).decode_utf8_lossy();
+    let target = Target::parse(&path);
+    let query = uri.query().unwrap_or_default();
+
+    let proxies = target.verb == "proxy" || target.subresource == "proxy";
+    let connects = proxies || matches!(target.subresource, "exec" | "attach" | "portforward");
+    let server = if proxies {
+        Server::Foreign
+    } else {
+        groups.server(target.group)
+    };
+    let reads = matches!(*method, Method::GET | Method::HEAD);
+    let legacy = target.verb == "watch";
+    let collection = !target.resource.is_empty() && target.name.is_empty();
+    let watch = method == Method::GET
+        && !connects
+        && (legacy || collection && query::flag(query, "watch") == Some(true));
+
+    let kind = match () {
+        () if wants_upgrade(headers) => Kind::Upgrade { watch },
+        () if watch => Kind::Watch { legacy },
+        () if reads => Kind::Read,
+        () => Kind::Write,
+    };
+    let replay = match *method {
+        _ if connects || matches!(kind, Kind::Upgrade { .. }) => Replay::Never,
+        _ if reads => Replay::Safe,
+        _ if !server.is_apiserver() || target.resource.is_empty() => Replay::Never,
+        Method::POST if target.is_review() => Replay::Safe,
+        // Not DELETE: one with a body ignores the query, and is real.
+        Method::POST | Method::PUT | Method::PATCH if target.honours_dry_run(query) => Replay::Safe,
+        Method::PUT => Replay::Guarded,
+        _ => Replay::Never,
+    };
+    Class {
+        kind,
+        replay,
+        server,
+        connects,
+    }
+}
+
+/// The API group and the resource that a path names; empty where it names none.
+pub fn group_and_resource(uri: &Uri) -> (String, String) {
+    let path = percent_decode_str(uri.path()).decode_utf8_lossy();
+    let target = Target::parse(&path);
+    (target.group.to_owned(), target.resource.to_owned())
+}
+
+/// The client's own limit, from `?timeout=`.
+pub fn timeout(uri: &Uri) -> Option<Duration> {
+    let timeout = humantime::parse_duration(&query::value(uri.query()?, "timeout")?).ok()?;
+    (!timeout.is_zero()).then_some(timeout)
+}
+
+/// As the apiserver decides it: any `Connection` value that contains the word.
+fn wants_upgrade(headers: &HeaderMap) -> bool {
+    headers.get_all(header::CONNECTION).iter().any(|value| {
+        let mut words = value.as_bytes().windows("upgrade".len());
+        words.any(|word| word.eq_ignore_ascii_case(b"upgrade"))
+    })
+}
+
+/// The parts of a path, by position: a pod may well be called `exec` or `watch`.
+#[derive(Default)]
+struct Target<'a> {
+    group: &'a str,
+    verb: &'a str,
+    resource: &'a str,
+    name: &'a str,
+    subresource: &'a str,
+}
+
+impl<'a> Target<'a> {
+    fn parse(path: &'a str) -> Self {
+        let mut segments = path.trim_matches('/').split('/');
+        let segments: [&str; 9] = std::array::from_fn(|_| segments.next().unwrap_or_default());
+        let (group, rest) = match &segments[..] {
+            ["api", _version, rest @ ..] => ("", rest),
+            ["apis", group, version, rest @ ..] if !version.is_empty() => (*group, rest),
+            _ => return Self::default(),
+        };
+        let (verb, rest) = match rest {
+            [verb @ ("watch" | "proxy"), rest @ ..] => (*verb, rest),
+            _ => ("", rest),
+        };
+        let rest = match rest {
+            ["namespaces", _, "" | "status" | "finalize", ..] => rest,
+            ["namespaces", _, rest @ ..] => rest,
+            _ => rest,
+        };
+        let [resource, name, subresource, ..] = *rest else {
+            return Self::default();
+        };
+        Self {
+            group,
+            verb,
+            resource,
+            name,
+            subresource,
+        }
+    }
+
+    fn is_review(&self) -> bool {
+        matches!(
+            (self.group, self.resource),
+            (
+                "authentication.k8s.io",
+                "tokenreviews" | "selfsubjectreviews"
+            ) | (
+                "authorization.k8s.io",
+                "subjectaccessreviews"
+                    | "selfsubjectaccessreviews"
+                    | "localsubjectaccessreviews"
+                    | "selfsubjectrulesreviews"
+            )
+        )
+    }
+
+    /// A subresource has a handler of its own, which need not look at the option.
+    fn honours_dry_run(&self, query: &str) -> bool {
+        self.subresource.is_empty() && query::value(query, "dryRun").is_some_and(|v| v == "All")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Kind::*;
+    use Replay::*;
+
+    fn class(line: &str, headers: &HeaderMap) -> Class {
+        let (method, uri) = line.split_once(' ').unwrap();
+        let (method, uri) = (method.parse().unwrap(), uri.parse().unwrap());
+        classify(&method, &uri, headers, &Groups::default())
+    }
+
+    #[test]
+    fn requests_are_classified_by_position() {
+        let watch = Watch { legacy: false };
+        for (line, kind, replay) in [
+            ("GET /version", Read, Safe),
+            ("GET /api/v1?watch=true", Read, Safe),
+            ("HEAD /api/v1/pods?watch=true", Read, Safe),
+            ("GET /api/v1/pods?watch", watch, Safe),
+            ("GET /api/v1/namespaces?watch=1", watch, Safe),
+            ("GET /api/v1/namespaces/x?watch=1", Read, Safe),
+            ("GET /api/v1/namespaces/proxy/pods/?watch=1", watch, Safe),
+            ("GET /api/v1/namespaces/x/pods/p?watch=true", Read, Safe),
+            (
+                "GET /api/v1/watch/namespaces/x/pods/p",
+                Watch { legacy: true },
+                Safe,
+            ),
+            ("GET /api/v1/namespaces/watch/pods/exec", Read, Safe),
+            (
+                "GET /api/v1/namespaces/x/pods/p/log?follow=true",
+                Read,
+                Safe,
+            ),
+            ("GET /api/v1/namespaces/x/pods/p/exec", Read, Never),
+            (
+                "GET /api/v1/namespaces/x/pods/p/%70roxy/a/b/c/d",
+                Read,
+                Never,
+            ),
+            ("GET /api/v1/namespaces/x/pods/p%2Fproxy", Read, Never),
+            ("GET /api/v1/nodes/n/proxy/metrics", Read, Never),
+            ("GET /api/v1/proxy/nodes?watch=1", Read, Never),
+            (
+                "PUT /api/v1/namespaces/x/services/s/proxy/a?dryRun=All",
+                Write,
+                Never,
+            ),
+            (
+                "PUT /apis/coordination.k8s.io/v1/namespaces/x/leases/l",
+                Write,
+                Guarded,
+            ),
+            ("PUT /api/v1/namespaces/x/finalize", Write, Guarded),
+            ("PUT /apis/example.com/v1/things/t", Write, Never),
+            ("PUT /debug/flags/v?dryRun=All", Write, Never),
+            ("POST /api/v1/namespaces/x/pods", Write, Never),
+            ("POST /api/v1/namespaces/x/pods?dryRun=All", Write, Safe),
+            ("POST /api/v1/namespaces/x/pods?dryRun=All;", Write, Never),
+            (
+                "POST /api/v1/namespaces/x/pods/p/eviction?dryRun=All",
+                Write,
+                Never,
+            ),
+            (
+                "DELETE /api/v1/namespaces/x/pods/p?dryRun=All",
+                Write,
+                Never,
+            ),
+            ("PATCH /api/v1/nodes/n", Write, Never),
+            (
+                "POST /apis/authentication.k8s.io/v1/tokenreviews",
+                Write,
+                Safe,
+            ),
+            (
+                "POST /apis/authorization.k8s.io/v1/namespaces/x/localsubjectaccessreviews",
+                Write,
+                Safe,
+            ),
+            ("POST /apis/apps/v1/tokenreviews", Write, Never),
+        ] {
+            let class = class(line, &HeaderMap::new());
+            assert_eq!((class.kind, class.replay), (kind, replay), "{line}");
+        }
+    }
+
+    #[test]
+    fn an_upgrade_is_never_replayed() {
+        let headers = HeaderMap::from_iter([(header::CONNECTION, "x, Upgrade".parse().unwrap())]);
+        let class = class("GET /api/v1/pods?watch=1", &headers);
+        assert_eq!((class.kind, class.replay), (Upgrade { watch: true }, Never));
+    }
+
+    #[test]
+    fn only_the_apiserver_speaks_for_itself() {
+        let server = |line| class(line, &HeaderMap::new()).server;
+        assert_eq!(server("GET /api/v1/nodes/n/proxy"), Server::Foreign);
+        assert_eq!(server("GET /apis/metrics.k8s.io/v1beta1"), Server::Unknown);
+        assert_eq!(server("GET /apis/metrics.k8s.io"), Server::BuiltIn);
+    }
+
+    #[test]
+    fn timeouts_are_read_as_go_writes_them() {
+        let read = |uri: &str| timeout(&uri.parse().unwrap()).map(|t| t.as_millis());
+        assert_eq!(read("/?timeout=5s"), Some(5000));
+        assert_eq!(read("/?timeout=1m30s"), Some(90_000));
+        assert_eq!(read("/?timeout=1.5s"), Some(1500));
+        assert_eq!(read("/?timeout=0s"), None);
+        assert_eq!(read("/?timeout=soon"), None);
+    }
+}

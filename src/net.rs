@@ -1,0 +1,8 @@
+//! Sockets and buffers. Nothing here knows about HTTP or Kubernetes.
+
+mod buffer;
+pub mod cork;
+pub mod host;
+pub mod read_ahead;
+pub mod relay;
+pub mod socket;

@@ -1,0 +1,47 @@
+//! This host's own addresses.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
+
+/// Asks the interfaces, because a bind would succeed on any address where keepalived has turned on
+/// `ip_nonlocal_bind`.
+pub fn owns(ip: IpAddr) -> bool {
+    let ip = ip.to_canonical();
+    ip.is_loopback()
+        || ip.is_unspecified()
+        || if_addrs::get_if_addrs()
+            .is_ok_and(|all| all.iter().any(|interface| interface.ip() == ip))
+}
+
+pub fn has_ipv6_loopback() -> bool {
+    UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok()
+}
+
+/// Whether a connection to `target` would arrive at a socket that listens on `listener`.
+pub fn leads_to(target: SocketAddr, listener: SocketAddr) -> bool {
+    let (ip, bound) = (target.ip().to_canonical(), listener.ip());
+    target.port() == listener.port()
+        && ip.is_ipv4() == bound.is_ipv4()
+        && (ip == bound
+            || bound.is_unspecified() && owns(ip)
+            || ip.is_unspecified() && bound.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wildcard_listener_is_reached_on_this_hosts_addresses_only() {
+        for (target, listener, expected) in [
+            ("127.0.0.1:1", "127.0.0.1:1", true),
+            ("[::ffff:127.0.0.1]:1", "127.0.0.1:1", true),
+            ("127.0.0.2:1", "0.0.0.0:1", true),
+            ("127.0.0.2:1", "127.0.0.1:1", false),
+            ("127.0.0.1:2", "0.0.0.0:1", false),
+            ("203.0.113.9:1", "0.0.0.0:1", false),
+        ] {
+            let leads = leads_to(target.parse().unwrap(), listener.parse().unwrap());
+            assert_eq!(leads, expected, "{target} to {listener}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Reads the socket in large pieces. rustls asks for 4 KiB at a time, which would make a large list
+//! cost a system call for each.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::buffer::Buffer;
+
+#[derive(Debug)]
+pub struct ReadAhead {
+    socket: TcpStream,
+    buffer: Buffer,
+}
+
+impl ReadAhead {
+    pub fn new(socket: TcpStream) -> Self {
+        Self {
+            socket,
+            buffer: Buffer::default(),
+        }
+    }
+
+    pub fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+}
+
+impl AsyncRead for ReadAhead {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { socket, buffer } = self.get_mut();
+        if buffer.is_empty() {
+            ready!(buffer.poll_fill(cx, socket))?;
+        }
+        let count = buffer.unread().len().min(out.remaining());
+        out.put_slice(&buffer.unread()[..count]);
+        buffer.consumed(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for ReadAhead {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(cx, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let socket = Pin::new(&mut self.socket);
+        match slices {
+            // `send` skips the file layer that `writev` goes through.
+            [only] => socket.poll_write(cx, only),
+            _ => socket.poll_write_vectored(cx, slices),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,15 @@
+//! The decisions: what state a backend is in, where work goes, what may be sent again, and where a
+//! watch continues. Pure: no sockets, and the time is passed in.
+
+pub mod backlog;
+pub mod balance;
+pub mod fleet;
+pub mod health;
+pub mod ids;
+mod pulse;
+pub mod readiness;
+pub mod resume;
+pub mod retry;
+pub mod settings;
+#[cfg(test)]
+mod simulation;

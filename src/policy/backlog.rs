@@ -1,0 +1,59 @@
+//! Notices requests that stay unanswered, without a timer or a clock reading for each.
+
+/// Counts waiting requests by the tick in which they were sent.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    tick: u32,
+    waiting: [u32; 4],
+}
+
+/// Stands for one waiting request.
+#[derive(Debug)]
+pub struct Ticket(u32);
+
+impl Backlog {
+    pub fn begin(&mut self) -> Ticket {
+        *self.count(self.tick) += 1;
+        Ticket(self.tick)
+    }
+
+    pub fn end(&mut self, Ticket(sent): Ticket) {
+        if self.tick.wrapping_sub(sent) < OVERDUE_TICKS {
+            *self.count(sent) -= 1;
+        }
+    }
+
+    /// Whether a request has just become overdue. Each is reported once.
+    pub fn tick(&mut self) -> bool {
+        self.tick = self.tick.wrapping_add(1);
+        std::mem::take(self.count(self.tick.wrapping_sub(OVERDUE_TICKS))) > 0
+    }
+
+    fn count(&mut self, tick: u32) -> &mut u32 {
+        &mut self.waiting[tick as usize % self.waiting.len()]
+    }
+}
+
+/// Two whole ticks, and what was left of the first.
+const OVERDUE_TICKS: u32 = 3;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unanswered_request_is_reported_once_and_an_answered_one_never() {
+        let mut backlog = Backlog {
+            tick: u32::MAX - 1,
+            ..Backlog::default()
+        };
+        let (answered, ignored) = (backlog.begin(), backlog.begin());
+        assert!(!backlog.tick());
+        backlog.end(answered);
+        assert_eq!([(); 3].map(|()| backlog.tick()), [false, true, false]);
+        let next = backlog.begin();
+        backlog.end(ignored);
+        backlog.end(next);
+        assert_eq!([(); 5].map(|()| backlog.tick()), [false; 5]);
+    }
+}

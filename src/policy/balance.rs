@@ -1,0 +1,145 @@
+//! Which backend a piece of work goes to.
+
+use std::time::Duration;
+
+use super::fleet::{Fleet, Pressure};
+use super::health::{Rank, State, Trust};
+use super::ids::{BackendId, BackendSet};
+use super::settings::Skew;
+use crate::kube::version::Minor;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Need {
+    /// Where the client's last request went. It stays there, since caches differ between backends.
+    pub current: Option<BackendId>,
+    pub floor: Floor,
+    /// The request needs the backend to accept our front-proxy identity.
+    pub certificate: bool,
+    pub excluded: BackendSet,
+    /// Used only when no other backend is healthy.
+    pub avoided: BackendSet,
+    /// Breaks ties, differently for each client.
+    pub salt: usize,
+}
+
+/// The oldest apiserver that a client may reach.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Floor {
+    #[default]
+    None,
+    Component(Minor),
+    /// We cannot see who the client is, so it is taken to be as new as this node's apiserver.
+    Node,
+}
+
+impl Fleet {
+    pub fn pick(&self, need: &Need) -> Option<BackendId> {
+        let candidates = self.ids().filter(|&id| self.admits(id, need));
+        let ranked = candidates.filter_map(|id| {
+            let (health, standing) = (self.health(id), self.standing(id));
+            let rank = standing.rank?;
+            let (current, local) = (need.current == Some(id), self.local == Some(id));
+            let healthy = rank <= Rank::Recovering;
+            let preference = match () {
+                () if local && standing.settled => 0,
+                () if current => 1,
+                // Even with no load, the local backend has to prove itself before work returns.
+                () if local && healthy => 4,
+                () if local => 2,
+                () => 3,
+            };
+            let order = (
+                !healthy,
+                self.is_too_old(id, need),
+                need.avoided.contains(id),
+                if current && healthy {
+                    Rank::Ready
+                } else {
+                    rank
+                },
+                preference,
+                health.active,
+                id.index().wrapping_add(need.salt) % self.members.len(),
+            );
+            Some((order, id))
+        });
+        ranked.min_by_key(|&(order, _)| order).map(|(_, id)| id)
+    }
+
+    /// Whether a backend may be given this work at all.
+    pub fn admits(&self, id: BackendId, need: &Need) -> bool {
+        self.standing(id).rank.is_some()
+            && self.is_eligible(id, need)
+            && (!need.certificate || self.health(id).trust == Trust::Accepted)
+    }
+
+    /// The pressure on one client's work: none if its new work would go to the same backend.
+    pub fn pressure_on(&self, id: BackendId, need: &Need) -> Pressure {
+        let stays = || {
+            self.pick(&Need {
+                current: Some(id),
+                ..*need
+            }) == Some(id)
+        };
+        match self.standing(id).pressure {
+            Pressure::None => Pressure::None,
+            _ if stays() => Pressure::None,
+            pressure => pressure,
+        }
+    }
+
+    /// Where to send a second copy of a request that waits on these backends, if that is called
+    /// for. A draining backend still finishes what it has.
+    pub fn hedge_target(&self, waiting: BackendSet, need: impl Fn() -> Need) -> Option<BackendId> {
+        let is_sick = |id| {
+            self.standing(id).pressure > Pressure::None && self.health(id).state != State::Draining
+        };
+        let sick = self.ids().find(|&id| waiting.contains(id) && is_sick(id))?;
+        let need = need();
+        self.pick(&need)
+            .filter(|&id| !waiting.contains(id) && self.pressure_on(sick, &need) > Pressure::None)
+    }
+
+    /// The backends that this client's work is leaving.
+    pub fn shunned_by(&self, need: &Need) -> BackendSet {
+        let leaving = |&id: &BackendId| self.pressure_on(id, need) > Pressure::None;
+        self.ids()
+            .filter(|&id| self.standing(id).rank.is_some())
+            .filter(leaving)
+            .collect()
+    }
+
+    /// For how much longer work that has no backend should wait for one.
+    pub fn outage_left(&self, need: &Need) -> Duration {
+        let hoped_for = self.ids().filter(|&id| self.is_eligible(id, need));
+        let began = hoped_for
+            .map(|id| self.members[id.index()].usability_changed)
+            .max();
+        began.map_or(Duration::ZERO, |at| {
+            self.settings.outage_wait.saturating_sub(self.now - at)
+        })
+    }
+
+    /// An unknown version is allowed, and so is the local backend: it is where the client would be
+    /// without us.
+    pub fn is_too_old(&self, id: BackendId, need: &Need) -> bool {
+        let floor = match need.floor {
+            Floor::None => None,
+            Floor::Component(minor) => Some(minor),
+            Floor::Node => self.settings.min_version.or(self.local_version),
+        };
+        self.local != Some(id)
+            && self
+                .health(id)
+                .version
+                .is_some_and(|version| Some(version) < floor)
+    }
+
+    fn is_eligible(&self, id: BackendId, need: &Need) -> bool {
+        let rejects_us = need.certificate && self.health(id).trust == Trust::Rejected;
+        let forbidden = self.settings.skew == Skew::Strict && self.is_too_old(id, need);
+        // A backend that is away may come back newer, or with other flags.
+        let away = self.standing(id).rank.is_none();
+        !need.excluded.contains(id) && (away || !rejects_us && !forbidden)
+    }
+}

@@ -1,0 +1,431 @@
+//! All the backends together: takes observations and ticks, compares the backends with each other,
+//! and says what to probe and what established work must do.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::backlog::Ticket;
+use super::health::{Health, Rank, State, Trust};
+use super::ids::BackendId;
+use super::readiness::Unreachable;
+use super::settings::Settings;
+use crate::kube::readyz::Readyz;
+use crate::kube::version::Minor;
+
+/// How often [`Fleet::tick`] is to be called.
+pub const TICK: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Observation {
+    /// The end of an [`Output::Probe`]; `None` if no answer came.
+    Probed(Option<Readyz>),
+    /// The end of an [`Output::Canary`].
+    Canary {
+        answered: bool,
+    },
+    Connected {
+        round_trip: Duration,
+    },
+    Unreachable(Unreachable),
+    /// The connection that probes use was closed under us.
+    ProbeConnectionLost,
+    /// Any other connection broke.
+    Reset,
+    SaidStopping,
+    SaidStarting,
+    Version(Option<Minor>),
+    /// The result of checking the backend in that life of its.
+    Trust {
+        trust: Trust,
+        life: u32,
+    },
+    Local(bool),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Output {
+    Probe(BackendId),
+    Canary(BackendId),
+    /// Something changed that waiting or established work may have to act on.
+    Changed,
+}
+
+/// What is asked of the work established on a backend, in rising order. Work whose client has
+/// nowhere better to go stays: see [`Fleet::pressure_on`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pressure {
+    #[default]
+    None,
+    /// New work goes elsewhere.
+    Avoid,
+    /// Watches move.
+    Move,
+    /// Watches that cannot move end.
+    Expel,
+}
+
+/// All that the data path acts on, so that a change to it is [`Output::Changed`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub rank: Option<Rank>,
+    pub pressure: Pressure,
+    /// Its `tcp` connections are to be closed, which may fail writes that we cannot see.
+    pub condemned: bool,
+    pub gone: bool,
+    pub confirmed: bool,
+    pub settled: bool,
+    pub life: u32,
+}
+
+#[derive(Debug)]
+pub struct Fleet {
+    pub(super) settings: Settings,
+    pub(super) members: Vec<Member>,
+    pub(super) local: Option<BackendId>,
+    /// The local backend's last known version, which outlives its restart.
+    pub(super) local_version: Option<Minor>,
+    /// Stands still while the proxy does not run, so that no backend is blamed for that time.
+    pub(super) now: Instant,
+    real_now: Instant,
+    stalled_at: Option<Instant>,
+    outputs: VecDeque<Output>,
+    rng: fastrand::Rng,
+}
+
+#[derive(Debug)]
+pub(super) struct Member {
+    pub health: Health,
+    pub standing: Standing,
+    /// When it last became usable or unusable.
+    pub usability_changed: Instant,
+    is_local: bool,
+    shunned_since: Option<Instant>,
+    probe_wanted: bool,
+    /// Stretches the time between probes. It never shortens it: an apiserver that is asked twice
+    /// in a second answers from a stored result.
+    jitter: f32,
+}
+
+impl Fleet {
+    pub fn new(backends: usize, settings: Settings, seed: u64, now: Instant) -> Self {
+        let member = |_| Member {
+            health: Health::new(now),
+            standing: Standing {
+                gone: true,
+                ..Standing::default()
+            },
+            usability_changed: now,
+            is_local: false,
+            shunned_since: None,
+            probe_wanted: true,
+            jitter: 1.0,
+        };
+        Self {
+            settings,
+            members: BackendId::all(backends).map(member).collect(),
+            local: None,
+            local_version: None,
+            now,
+            real_now: now,
+            stalled_at: None,
+            outputs: VecDeque::new(),
+            rng: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = BackendId> + Clone + use<> {
+        BackendId::all(self.members.len())
+    }
+
+    pub fn local(&self) -> Option<BackendId> {
+        self.local
+    }
+
+    pub fn health(&self, id: BackendId) -> &Health {
+        &self.members[id.index()].health
+    }
+
+    pub fn standing(&self, id: BackendId) -> &Standing {
+        &self.members[id.index()].standing
+    }
+
+    /// Whether the next passing probe begins a new life, in which the version may differ.
+    pub fn may_have_restarted(&self, id: BackendId) -> bool {
+        !self.health(id).readiness.started
+    }
+
+    /// Whether the backend as a whole has gone quiet, as opposed to one connection to it.
+    pub fn is_silent(&self, id: BackendId) -> bool {
+        self.health(id).pulse.is_silent(TICK, self.now)
+    }
+
+    /// Rises whenever any backend has started anew.
+    pub fn epoch(&self) -> u32 {
+        self.members.iter().map(|member| member.standing.life).sum()
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        self.advance(now);
+        for member in &mut self.members {
+            member.health.pulse.tick(self.now);
+        }
+        self.review();
+    }
+
+    pub fn observe(&mut self, id: BackendId, observation: Observation, now: Instant) {
+        self.advance(now);
+        let now = self.now;
+        let just_stalled = self
+            .stalled_at
+            .is_some_and(|at| now - at < Duration::from_secs(1));
+        let member = &mut self.members[id.index()];
+        let health = &mut member.health;
+        match observation {
+            Observation::Probed(answer) => {
+                health.pulse.probe_ended(answer.as_ref(), now);
+                if let Some(answer) = answer {
+                    health.readiness.probed(answer, now);
+                }
+            }
+            Observation::Canary { answered } => {
+                health
+                    .pulse
+                    .canary_ended(answered, self.settings.patience, now);
+            }
+            Observation::Connected { round_trip } => {
+                // The least: a sample also holds whatever time we took to look at the socket.
+                let known = &mut health.pulse.round_trip;
+                *known = if known.is_zero() {
+                    round_trip
+                } else {
+                    round_trip.min(*known)
+                };
+            }
+            Observation::Unreachable(Unreachable::TimedOut) if just_stalled => {}
+            Observation::Unreachable(how) => {
+                if how == Unreachable::Refused {
+                    health.pulse.heard();
+                }
+                member.probe_wanted |= health.is_healthy();
+                health.readiness.unreachable(how);
+            }
+            Observation::ProbeConnectionLost => {
+                member.probe_wanted = true;
+                health.readiness.may_have_restarted();
+            }
+            Observation::Reset => member.probe_wanted = true,
+            Observation::SaidStopping => health.readiness.said_stopping(),
+            Observation::SaidStarting => health.readiness.said_starting(),
+            Observation::Version(version) => {
+                health.version = version;
+                self.outputs.push_back(Output::Changed);
+            }
+            Observation::Trust { trust, life } if life == health.readiness.life => {
+                health.trust = trust;
+                self.outputs.push_back(Output::Changed);
+            }
+            Observation::Trust { .. } => {}
+            Observation::Local(is_local) => member.is_local = is_local,
+        }
+        self.review();
+    }
+
+    /// The bookkeeping of the data path, which reads no clock and changes no state by itself.
+    pub fn traffic(&mut self, id: BackendId) -> Traffic<'_> {
+        Traffic(&mut self.members[id.index()].health)
+    }
+
+    fn advance(&mut self, real_now: Instant) {
+        let elapsed = real_now.saturating_duration_since(self.real_now);
+        self.real_now = real_now;
+        self.now += elapsed.min(TICK * 2);
+        if elapsed > TICK * 10 {
+            self.stalled_at = Some(self.now);
+        }
+    }
+
+    fn review(&mut self) {
+        self.local = self.ids().find(|id| self.members[id.index()].is_local);
+        self.local_version = self
+            .local
+            .and_then(|id| self.health(id).version.or(self.local_version));
+        self.ids().for_each(|id| self.compare(id));
+        self.ids().for_each(|id| self.update_state(id));
+        self.ids().for_each(|id| self.update_standing(id));
+        self.ids().for_each(|id| self.ask(id));
+    }
+
+    fn others(&self, id: BackendId) -> impl Iterator<Item = &Health> {
+        self.ids()
+            .filter(move |&other| other != id)
+            .map(|other| self.health(other))
+    }
+
+    fn compare(&mut self, id: BackendId) {
+        let (
+            now,
+            Settings {
+                patience,
+                down_after,
+                ..
+            },
+        ) = (self.now, &self.settings);
+        let health = self.health(id);
+        let pulse = &health.pulse;
+        let witnesses = || self.others(id).filter(|other| other.rank().is_some());
+        let lags = witnesses().any(|other| {
+            !other.pulse.lagging
+                && (pulse.lags_behind(&other.pulse, *patience, now)
+                    || pulse.is_stuck_beside(&other.pulse, now))
+        });
+        let silent = !health.is_gone()
+            && (pulse.is_silent(SILENT_ALONE.max(*down_after), now)
+                || witnesses().any(|other| pulse.is_silent_beside(&other.pulse, *down_after, now)));
+
+        let health = &mut self.members[id.index()].health;
+        health.pulse.lagging |= lags;
+        if silent {
+            health.readiness.unreachable(Unreachable::Silent);
+        }
+    }
+
+    fn update_state(&mut self, id: BackendId) {
+        let alone = self.others(id).all(|other| other.state != State::Ready);
+        let health = &mut self.members[id.index()].health;
+        let from = health.state;
+        health.review(alone, &self.settings, self.now);
+        if from == State::Ready && health.state == State::Degraded {
+            // The cause is often one that they all share.
+            self.members
+                .iter_mut()
+                .for_each(|member| member.probe_wanted = true);
+        }
+    }
+
+    fn update_standing(&mut self, id: BackendId) {
+        let (now, health) = (self.now, self.health(id));
+        let rank = health.rank();
+        // One that owes us a canary may be about to fail in the same way.
+        let better = |other: &&Health| {
+            other
+                .rank()
+                .is_some_and(|theirs| rank.is_none_or(|ours| theirs < ours))
+                && !other.pulse.owes_canary(self.settings.patience, now)
+        };
+        let shunned = rank.is_none() || !health.is_healthy() && self.others(id).any(|o| better(&o));
+        let shunned_since = shunned.then(|| self.members[id.index()].shunned_since.unwrap_or(now));
+        let pressure = match shunned_since.map(|since| now - since) {
+            None => Pressure::None,
+            Some(_) if health.is_gone() => Pressure::Expel,
+            Some(period) if period >= EXPEL_AFTER => Pressure::Expel,
+            Some(_) if health.state == State::Draining => Pressure::Move,
+            Some(period) if period >= MOVE_AFTER => Pressure::Move,
+            Some(_) => Pressure::Avoid,
+        };
+        let outdone = self.others(id).filter(better).any(|other| {
+            let (ours, theirs) = (&health.pulse, &other.pulse);
+            ours.hangs_beside(theirs, now)
+                || ours.is_stuck_beside(theirs, now)
+                || ours.fails_beside(theirs)
+        });
+        let condemned = match health.state {
+            State::Draining => now - health.since >= self.settings.close_draining_after,
+            _ => outdone,
+        };
+        let standing = Standing {
+            rank,
+            pressure,
+            condemned: health.is_gone() || shunned && condemned,
+            gone: health.is_gone(),
+            confirmed: health.readiness.confirmed,
+            settled: health.is_settled(&self.settings, now),
+            life: health.readiness.life,
+        };
+
+        let member = &mut self.members[id.index()];
+        member.shunned_since = shunned_since;
+        let restarted = standing.life != member.standing.life;
+        if restarted {
+            // It may have come back with other flags.
+            member.health.trust = Trust::Pending;
+        }
+        if restarted || standing.rank.is_some() != member.standing.rank.is_some() {
+            member.usability_changed = now;
+        }
+        if standing != member.standing {
+            member.standing = standing;
+            self.outputs.push_back(Output::Changed);
+        }
+    }
+
+    fn ask(&mut self, id: BackendId) {
+        let (now, patience) = (self.now, self.settings.patience);
+        let interval = self.settings.interval(self.local.is_some());
+        let evidence_wanted = self
+            .members
+            .iter()
+            .any(|member| !member.standing.condemned && member.health.pulse.awaits_evidence(now));
+        let compare_since = self
+            .others(id)
+            .filter_map(|other| other.pulse.needs_comparison(patience, now))
+            .max();
+
+        let member = &mut self.members[id.index()];
+        let (rank, pulse) = (member.standing.rank, &mut member.health.pulse);
+        let gap = match rank {
+            _ if member.probe_wanted => TICK.min(interval),
+            _ if evidence_wanted => HURRIED_INTERVAL.min(interval),
+            None | Some(Rank::Recovering) => (interval / 4).min(Duration::from_secs(1)),
+            Some(_) => interval,
+        };
+        if pulse.take_probe(gap.mul_f32(member.jitter), now) {
+            (member.probe_wanted, member.jitter) = (false, 1.0 + self.rng.f32() / 5.0);
+            self.outputs.push_back(Output::Probe(id));
+        }
+        if rank.is_some() && pulse.take_canary(compare_since, now) {
+            self.outputs.push_back(Output::Canary(id));
+        }
+    }
+}
+
+pub struct Traffic<'a>(&'a mut Health);
+
+impl Traffic<'_> {
+    pub fn connections(&mut self, change: i32) {
+        self.0.connections = self.0.connections.saturating_add_signed(change);
+    }
+
+    pub fn active(&mut self, change: i32) {
+        self.0.active = self.0.active.saturating_add_signed(change);
+    }
+
+    pub fn begin_wait(&mut self) -> Ticket {
+        self.0.pulse.backlog.begin()
+    }
+
+    pub fn end_wait(&mut self, ticket: Ticket) {
+        self.0.pulse.backlog.end(ticket);
+    }
+
+    /// Any sign of life.
+    pub fn heard(&mut self) {
+        self.0.pulse.heard();
+    }
+
+    /// An answer to a client.
+    pub fn served(&mut self) {
+        self.0.pulse.served();
+    }
+}
+
+/// Long enough for a hiccup to pass, or for a shared fault to show on the others too.
+const MOVE_AFTER: Duration = Duration::from_millis(500);
+/// A client's watches must not stay behind on a sick backend for 2 s after its requests have left.
+const EXPEL_AFTER: Duration = Duration::from_millis(1500);
+/// With nobody to compare it with, we wait almost as long as client-go would.
+const SILENT_ALONE: Duration = Duration::from_secs(30);
+const HURRIED_INTERVAL: Duration = Duration::from_millis(200);

@@ -1,0 +1,245 @@
+//! One backend's state: quick to leave, slow to return, and slower each time.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::pulse::Pulse;
+use super::readiness::{Readiness, Unreachable, Verdict};
+use super::settings::Settings;
+use crate::kube::version::Minor;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Starting,
+    Ready,
+    Suspect,
+    Degraded,
+    Draining,
+    Down,
+}
+
+/// The order in which backends get new work, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    Ready,
+    Unjudged,
+    /// Healthy again, but not yet for long enough.
+    Recovering,
+    Degraded,
+    Lagging,
+    /// It has announced a stop, but still serves: with a shutdown delay that can last minutes.
+    Stopping,
+}
+
+/// Whether a backend takes our word for who a client is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    Pending,
+    Accepted,
+    Rejected,
+}
+
+#[derive(Debug)]
+pub struct Health {
+    pub state: State,
+    pub since: Instant,
+    pub why: String,
+    pub version: Option<Minor>,
+    pub trust: Trust,
+    /// Open connections that carry clients' traffic.
+    pub connections: u32,
+    /// Requests, watches and relays on it now.
+    pub active: u32,
+    pub(super) readiness: Readiness,
+    pub(super) pulse: Pulse,
+    /// Since when nothing has been wrong with it, while it is not ready yet.
+    recovering_since: Option<Instant>,
+    /// When it last returned; `None` while its record is clean.
+    returned: Option<Instant>,
+    left: Option<Instant>,
+    flaps: u32,
+    /// This spell as a suspect will be forgotten if it is brief.
+    hiccup: bool,
+}
+
+impl Health {
+    pub fn new(now: Instant) -> Self {
+        let mut health = Self {
+            state: State::Starting,
+            since: now,
+            why: String::new(),
+            version: None,
+            trust: Trust::Pending,
+            connections: 0,
+            active: 0,
+            readiness: Readiness::new(),
+            pulse: Pulse::default(),
+            recovering_since: None,
+            returned: None,
+            left: None,
+            flaps: 0,
+            hiccup: false,
+        };
+        health.why = health.explain();
+        health
+    }
+
+    /// `None` if it must get no new work at all.
+    pub fn rank(&self) -> Option<Rank> {
+        match (self.state, &self.readiness.verdict) {
+            (State::Ready, Verdict::Unjudged(_)) => Some(Rank::Unjudged),
+            (State::Ready, _) => Some(Rank::Ready),
+            _ if self.recovering_since.is_some() => Some(Rank::Recovering),
+            (State::Degraded, _) if !self.pulse.lagging => Some(Rank::Degraded),
+            (State::Degraded | State::Suspect, _) => Some(Rank::Lagging),
+            (State::Draining, Verdict::Stopping { closed: false }) => Some(Rank::Stopping),
+            _ => None,
+        }
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.rank().is_some_and(|rank| rank <= Rank::Recovering)
+    }
+
+    /// Nothing that is established on it can be trusted or expected to finish.
+    pub fn is_gone(&self) -> bool {
+        matches!(self.state, State::Down | State::Starting) && self.recovering_since.is_none()
+    }
+
+    pub fn is_settled(&self, settings: &Settings, now: Instant) -> bool {
+        self.state == State::Ready
+            && self
+                .returned
+                .is_none_or(|at| now - at >= settings.return_after)
+    }
+
+    pub fn failing_checks(&self) -> &[String] {
+        &self.readiness.failing
+    }
+
+    /// Brings the state up to date with the facts. `alone` is true when no other backend is ready.
+    pub(super) fn review(&mut self, alone: bool, settings: &Settings, now: Instant) {
+        let state = match self.fault() {
+            Some(state) => {
+                self.recovering_since = None;
+                state
+            }
+            None if self.state == State::Ready => State::Ready,
+            None if self.has_recovered(settings, now) || alone => State::Ready,
+            None => self.state,
+        };
+        if state != self.state {
+            self.enter(state, now);
+        }
+        if self.rank().is_none() {
+            self.pulse.forgive();
+        }
+        self.why = self.explain();
+    }
+
+    fn fault(&self) -> Option<State> {
+        Some(match &self.readiness.verdict {
+            Verdict::Passing | Verdict::Unjudged(_) if !self.pulse.lagging => return None,
+            Verdict::Passing | Verdict::Unjudged(_) => State::Suspect,
+            Verdict::Starting(_) => State::Starting,
+            Verdict::Failing => State::Degraded,
+            Verdict::Stopping { .. } => State::Draining,
+            Verdict::Unreachable(Unreachable::Silent) => State::Down,
+            Verdict::Unreachable(_) if self.connections == 0 || self.is_gone() => State::Down,
+            // With kubeadm's flags, this is the first sign of a graceful stop.
+            Verdict::Unreachable(Unreachable::Refused) => State::Draining,
+            Verdict::Unreachable(_) if self.state == State::Draining => State::Draining,
+            Verdict::Unreachable(_) => State::Suspect,
+        })
+    }
+
+    fn has_recovered(&mut self, settings: &Settings, now: Instant) -> bool {
+        let since = *self.recovering_since.get_or_insert_with(|| {
+            self.readiness.passes = self.readiness.passes.min(1);
+            now
+        });
+        let hold = settings.hold.saturating_mul(1 << self.flaps.min(5));
+        let first_sight = self.left.is_none() && self.state == State::Starting;
+        first_sight
+            || self.was_hiccup(now)
+            || self.readiness.passes >= settings.rise && now - since >= hold
+    }
+
+    fn was_hiccup(&self, now: Instant) -> bool {
+        self.hiccup && now - self.since < HICCUP
+    }
+
+    fn enter(&mut self, state: State, now: Instant) {
+        if state == State::Ready && !self.was_hiccup(now) && self.left.is_some() {
+            self.returned = Some(now);
+        }
+        let left_within = |period| self.left.is_some_and(|at| now - at < period);
+        self.hiccup =
+            self.state == State::Ready && state == State::Suspect && !left_within(HICCUP_GAP);
+        if self.state == State::Ready {
+            let flapped = self.returned.is_some_and(|at| now - at < FLAP_MEMORY);
+            self.flaps = if flapped {
+                self.flaps.saturating_add(1)
+            } else {
+                0
+            };
+            self.left = Some(now);
+        }
+        (self.state, self.since, self.recovering_since) = (state, now, None);
+    }
+
+    fn explain(&self) -> String {
+        match &self.readiness.verdict {
+            _ if self.recovering_since.is_some() => "passes again, but not for long enough".into(),
+            Verdict::Passing | Verdict::Unjudged(_) if self.pulse.lagging => {
+                "leaves requests unanswered while another backend answers".into()
+            }
+            Verdict::Passing => "/readyz passes".into(),
+            Verdict::Unjudged(status) => format!(
+                "/readyz answers {status}, so it is used only after backends that are known to be \
+                 ready: allow anonymous requests to /readyz, or give credentials with --kubeconfig"
+            ),
+            Verdict::Starting(why) => why.clone(),
+            Verdict::Failing => format!("/readyz fails {}", self.readiness.failing_checks()),
+            Verdict::Stopping { closed: false } => "/readyz fails shutdown".into(),
+            Verdict::Stopping { closed: true } => "says that it is shutting down".into(),
+            Verdict::Unreachable(Unreachable::Refused) => "connection refused".into(),
+            Verdict::Unreachable(Unreachable::TimedOut) => "connection timed out".into(),
+            Verdict::Unreachable(Unreachable::Silent) => "silent past the deadline".into(),
+            Verdict::Unreachable(Unreachable::Other(error)) => error.clone(),
+        }
+    }
+}
+
+impl State {
+    pub const ALL: [Self; 6] = [
+        Self::Starting,
+        Self::Ready,
+        Self::Suspect,
+        Self::Degraded,
+        Self::Draining,
+        Self::Down,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Ready => "ready",
+            Self::Suspect => "suspect",
+            Self::Degraded => "degraded",
+            Self::Draining => "draining",
+            Self::Down => "down",
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Suspicion comes so quickly that one garbage collection or slow fsync can raise it.
+const HICCUP: Duration = Duration::from_secs(1);
+const HICCUP_GAP: Duration = Duration::from_secs(30);
+const FLAP_MEMORY: Duration = Duration::from_secs(300);

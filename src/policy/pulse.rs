@@ -1,0 +1,224 @@
+//! How promptly a backend answers. No figure here condemns it alone: each test asks whether another
+//! backend did better at the same time, so that a fault which all of them share ejects none.
+//!
+//! A client's request that stays unanswered may be a long list or a slow webhook. So it only
+//! triggers the *canary*, a small request of our own, which can be put to every backend alike.
+
+use std::time::{Duration, Instant};
+
+use super::backlog::Backlog;
+use crate::kube::readyz::Readyz;
+
+#[derive(Debug, Default)]
+pub struct Pulse {
+    pub backlog: Backlog,
+    /// The network's share of any delay.
+    pub round_trip: Duration,
+    /// It left the canary unanswered while another backend answered it.
+    pub lagging: bool,
+    /// Since when we have asked it something and heard nothing at all.
+    silent_since: Option<Instant>,
+    last_reply: Option<Instant>,
+    /// Since when requests have been overdue, with none served.
+    unserved_since: Option<Instant>,
+    probe: Probe,
+    canary: Canary,
+}
+
+#[derive(Debug, Default)]
+struct Probe {
+    asked: Option<Instant>,
+    in_flight: bool,
+    /// Since when probes have gone unanswered.
+    owed_since: Option<Instant>,
+    examined: bool,
+    /// When the first of a run of prompt passes came, and when the last was asked for.
+    passing: Option<(Instant, Instant)>,
+    /// The same for a run of failures.
+    failing: Option<(Instant, Instant)>,
+}
+
+#[derive(Debug, Default)]
+struct Canary {
+    wanted: bool,
+    asked: Option<Instant>,
+    in_flight: bool,
+    owed_since: Option<Instant>,
+    /// When the last answered one was first asked, and how long it took.
+    answered: Option<(Instant, Duration)>,
+}
+
+impl Pulse {
+    /// Any sign of life.
+    pub fn heard(&mut self) {
+        self.silent_since = None;
+    }
+
+    /// An answer to a client.
+    pub fn served(&mut self) {
+        (self.silent_since, self.unserved_since) = (None, None);
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        if self.backlog.tick() {
+            self.canary.wanted = true;
+            self.unserved_since.get_or_insert(now);
+        }
+        if self.probe_is_late(now) {
+            self.probe.passing = None;
+            self.canary.wanted |= !std::mem::replace(&mut self.probe.examined, true);
+        }
+    }
+
+    /// A backend that is gone or has yet to start owes us nothing but its probe.
+    pub fn forgive(&mut self) {
+        self.canary = Canary {
+            in_flight: self.canary.in_flight,
+            ..Canary::default()
+        };
+        (self.lagging, self.unserved_since, self.probe.passing) = (false, None, None);
+    }
+
+    /// Whether to send a probe now, given the least time between two.
+    pub fn take_probe(&mut self, gap: Duration, now: Instant) -> bool {
+        let due = !self.probe.in_flight && self.probe.asked.is_none_or(|at| now - at >= gap);
+        if due {
+            (self.probe.in_flight, self.probe.asked, self.probe.examined) =
+                (true, Some(now), false);
+            self.probe.owed_since.get_or_insert(now);
+            self.silent_since.get_or_insert(now);
+        }
+        due
+    }
+
+    pub fn probe_ended(&mut self, answer: Option<&Readyz>, now: Instant) {
+        self.probe.in_flight = false;
+        let Some((answer, asked)) = answer.zip(self.probe.asked) else {
+            return;
+        };
+        let extended =
+            |run: Option<(Instant, Instant)>| Some((run.map_or(now, |run| run.0), asked));
+        (self.probe.passing, self.probe.failing) = match answer {
+            Readyz::Fail(_) => (None, extended(self.probe.failing)),
+            _ if self.probe_is_late(now) => (None, None),
+            _ => (extended(self.probe.passing), None),
+        };
+        self.probe.owed_since = None;
+        (self.silent_since, self.last_reply) = (None, Some(now));
+    }
+
+    /// Whether to send the canary now. `compare_since` is when another backend began to owe one.
+    pub fn take_canary(&mut self, compare_since: Option<Instant>, now: Instant) -> bool {
+        let canary = &mut self.canary;
+        let rested = |gap| canary.asked.is_none_or(|at| now - at >= gap);
+        let unsettled = self.lagging || canary.owed_since.is_some() || compare_since.is_some();
+        let due = !canary.in_flight
+            && (canary.wanted && rested(CANARY_GAP / 2)
+                || unsettled && rested(CANARY_GAP)
+                || compare_since.is_some_and(|since| canary.asked < Some(since)));
+        if due {
+            (canary.wanted, canary.in_flight, canary.asked) = (false, true, Some(now));
+            canary.owed_since.get_or_insert(now);
+            self.silent_since.get_or_insert(now);
+        }
+        due
+    }
+
+    pub fn canary_ended(&mut self, answered: bool, patience: Duration, now: Instant) {
+        self.canary.in_flight = false;
+        if let Some(since) = self.canary.owed_since.take_if(|_| answered) {
+            self.canary.answered = Some((since, now - since));
+            self.lagging &= now - since >= self.allowing(patience);
+            (self.silent_since, self.last_reply) = (None, Some(now));
+        }
+    }
+
+    /// Since when it has owed the canary, if the others should now be asked for comparison.
+    pub fn needs_comparison(&self, patience: Duration, now: Instant) -> Option<Instant> {
+        self.canary.owed_since.filter(|&since| {
+            now - since >= patience / 2 && (!self.lagging || now - since < HUNG * 2)
+        })
+    }
+
+    pub fn owes_canary(&self, patience: Duration, now: Instant) -> bool {
+        self.canary
+            .owed_since
+            .is_some_and(|since| now - since >= self.allowing(patience))
+    }
+
+    pub fn lags_behind(&self, other: &Self, patience: Duration, now: Instant) -> bool {
+        let both = self.canary.owed_since.zip(other.canary.answered);
+        self.owes_canary(patience, now)
+            && both.is_some_and(|(since, (asked, took))| asked >= since && now - since >= took * 4)
+    }
+
+    /// It lags for good, and `other` has answered since that began.
+    pub fn hangs_beside(&self, other: &Self, now: Instant) -> bool {
+        let both = self.canary.owed_since.zip(other.canary.answered);
+        self.lagging
+            && both.is_some_and(|(since, (asked, _))| {
+                now - since >= self.allowing(HUNG) && asked >= since + HUNG / 3
+            })
+    }
+
+    /// Its probe hangs and it serves nothing, while `other` keeps passing. This is how a backend
+    /// that lost etcd looks to a proxy with no credentials, until its probe fails seconds later.
+    pub fn is_stuck_beside(&self, other: &Self, now: Instant) -> bool {
+        match (
+            self.probe.owed_since,
+            self.unserved_since,
+            other.probe.passing,
+        ) {
+            (Some(owed), Some(unserved), Some((first, last))) => {
+                now - owed >= HUNG && first <= owed && last >= unserved + STALE_PASS
+            }
+            _ => false,
+        }
+    }
+
+    /// Its failures and the passes of `other` overlap by more than stored results can explain.
+    pub fn fails_beside(&self, other: &Self) -> bool {
+        let both = self.probe.failing.zip(other.probe.passing);
+        both.is_some_and(|(fails, passes)| {
+            passes.1 >= fails.0 + STALE_RESULT && fails.1 >= passes.0 + STALE_RESULT
+        })
+    }
+
+    /// Whether more probes, of every backend, could soon settle one of the two tests above.
+    pub fn awaits_evidence(&self, now: Instant) -> bool {
+        let recent = |since: Instant| now - since < STALE_PASS * 2;
+        self.probe.failing.is_some_and(|run| recent(run.0))
+            || self.probe_is_late(now) && self.unserved_since.is_some_and(recent)
+    }
+
+    pub fn is_silent(&self, period: Duration, now: Instant) -> bool {
+        self.silent_since.is_some_and(|since| now - since >= period)
+    }
+
+    /// It has been silent for `period`, and `other` replied in the later half of that.
+    pub fn is_silent_beside(&self, other: &Self, period: Duration, now: Instant) -> bool {
+        self.is_silent(period, now)
+            && other.last_reply.is_some_and(|at| now - at < period / 2)
+            && other.last_reply > self.silent_since
+    }
+
+    fn probe_is_late(&self, now: Instant) -> bool {
+        self.probe
+            .owed_since
+            .is_some_and(|since| now - since >= self.allowing(LATE_PROBE))
+    }
+
+    /// A request on a new connection takes three round trips.
+    fn allowing(&self, limit: Duration) -> Duration {
+        limit + self.round_trip * 4
+    }
+}
+
+const LATE_PROBE: Duration = Duration::from_millis(250);
+const CANARY_GAP: Duration = Duration::from_millis(500);
+/// After a cut, client-go waits another second before it sends a read again.
+const HUNG: Duration = Duration::from_secs(1);
+/// An apiserver asks etcd at most once a second, and gives other callers the stored result.
+const STALE_RESULT: Duration = Duration::from_millis(1200);
+/// When etcd stalls, a stored pass lasts that second and the check's 2 s timeout.
+const STALE_PASS: Duration = Duration::from_millis(3050);

@@ -1,0 +1,282 @@
+//! Whether a request is sent again, and what its client is told when it is not.
+
+use std::time::{Duration, Instant};
+
+use super::ids::{BackendId, BackendSet};
+use crate::kube::request::Replay;
+
+/// How an attempt ended without an answer for the client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// It fell above a GOAWAY's last stream. It did not run, and the backend is not at fault.
+    Superseded,
+    /// It surely did not run.
+    Unsent,
+    /// It may have run, and may yet.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Give the client the answer that has just come.
+    Deliver,
+    Resend {
+        after: Duration,
+    },
+    /// Another copy is still on its way.
+    Wait,
+    /// [`Attempts::in_doubt`] says which error it is.
+    Fail,
+}
+
+/// The copies of one request.
+#[derive(Debug)]
+pub struct Attempts {
+    replay: Replay,
+    /// Backends that have failed this request.
+    pub failed: BackendSet,
+    /// Backends that have a copy now.
+    pub waiting: BackendSet,
+    in_flight: u8,
+    losses: u8,
+    doubts: u8,
+    /// One copy of an update has been refused, and we wait for the other's answer.
+    pub outvoted: bool,
+}
+
+impl Attempts {
+    /// [`Replay::Guarded`] here means that the body was seen to name a resourceVersion.
+    pub fn new(replay: Replay) -> Self {
+        let none = BackendSet::default();
+        Self {
+            replay,
+            failed: none,
+            waiting: none,
+            in_flight: 0,
+            losses: 0,
+            doubts: 0,
+            outvoted: false,
+        }
+    }
+
+    pub fn started(&mut self, backend: BackendId) {
+        self.in_flight += 1;
+        self.waiting.insert(backend);
+    }
+
+    /// Whether a second copy could be sent while the first one waits.
+    pub fn can_hedge(&self) -> bool {
+        self.replay != Replay::Never
+            && self.in_flight == 1
+            && !self.outvoted
+            && self.losses < MOST_LOSSES
+    }
+
+    /// Whether some copy may have run, or may yet.
+    pub fn in_doubt(&self) -> bool {
+        self.doubts > 0 || self.in_flight > 0
+    }
+
+    pub fn lost(
+        &mut self,
+        backend: BackendId,
+        loss: Loss,
+        budget: &mut Budget,
+        now: Instant,
+    ) -> Next {
+        self.ended(backend);
+        let again = self.failed.contains(backend);
+        // The first GOAWAY does not move the client: a new connection to the same backend will do.
+        if loss != Loss::Superseded || self.losses > 0 {
+            self.failed.insert(backend);
+        }
+        self.losses += 1;
+        self.doubts += u8::from(loss == Loss::Unknown);
+        if self.in_flight > 0 {
+            return Next::Wait;
+        }
+        let allowed = self.losses < MOST_LOSSES
+            && !(self.outvoted && self.in_doubt())
+            && (loss != Loss::Unknown
+                || self.replay != Replay::Never && self.doubts <= MOST_REPLAYS && budget.take(now));
+        match allowed {
+            true if again => Next::Resend {
+                after: BACKOFF * self.losses.into(),
+            },
+            true => Next::Resend {
+                after: Duration::ZERO,
+            },
+            false => Next::Fail,
+        }
+    }
+
+    pub fn answered(&mut self, backend: BackendId, status: http::StatusCode) -> Next {
+        self.ended(backend);
+        if self.replay != Replay::Guarded || status.is_success() || !self.in_doubt() {
+            return Next::Deliver;
+        }
+        // The other copy may be the cause of this error, or may win after it. A client that took
+        // a 409 at its word would apply its change again.
+        self.doubts += u8::from(status.is_server_error());
+        self.outvoted = true;
+        match self.in_flight {
+            0 => Next::Fail,
+            _ => Next::Wait,
+        }
+    }
+
+    fn ended(&mut self, backend: BackendId) {
+        self.in_flight -= 1;
+        self.waiting.remove(backend);
+    }
+}
+
+/// Keeps replays and hedges to a fraction of the traffic, so that they cannot cause an overload.
+#[derive(Debug)]
+pub struct Budget {
+    tokens: f64,
+    refilled: Instant,
+}
+
+impl Budget {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            tokens: BURST,
+            refilled: now,
+        }
+    }
+
+    /// Called for each request.
+    pub fn earn(&mut self) {
+        self.tokens = (self.tokens + SHARE).min(BURST);
+    }
+
+    pub fn take(&mut self, now: Instant) -> bool {
+        let idle = now.saturating_duration_since(self.refilled).as_secs_f64();
+        (self.tokens, self.refilled) = ((self.tokens + idle * PER_SECOND).min(BURST), now);
+        let granted = self.tokens >= 1.0;
+        self.tokens -= f64::from(granted);
+        granted
+    }
+}
+
+/// The aggregated groups that no backend could reach a moment ago. Their 503s pass straight on.
+#[derive(Debug, Default)]
+pub struct DeadGroups(Vec<(String, Instant)>);
+
+impl DeadGroups {
+    pub fn contains(&self, group: &str, now: Instant) -> bool {
+        self.0
+            .iter()
+            .any(|(name, until)| name == group && now < *until)
+    }
+
+    pub fn insert(&mut self, group: String, now: Instant) {
+        self.0
+            .retain(|(name, until)| *name != group && now < *until);
+        if self.0.len() < MOST_DEAD_GROUPS {
+            self.0.push((group, now + DEAD_GROUP_MEMORY));
+        }
+    }
+}
+
+const MOST_LOSSES: u8 = 12;
+const MOST_REPLAYS: u8 = 3;
+const BACKOFF: Duration = Duration::from_millis(10);
+/// More than the reads that a crashing apiserver has in flight: it admits 400 by default.
+const BURST: f64 = 500.0;
+const SHARE: f64 = 0.2;
+/// A lease renewal finds a token even when nothing else earns any.
+const PER_SECOND: f64 = 10.0;
+const DEAD_GROUP_MEMORY: Duration = Duration::from_secs(10);
+const MOST_DEAD_GROUPS: usize = 256;
+
+#[cfg(test)]
+mod tests {
+    use http::StatusCode;
+
+    use super::*;
+
+    const AT_ONCE: Next = Next::Resend {
+        after: Duration::ZERO,
+    };
+
+    fn backends() -> [BackendId; 2] {
+        BackendId::all(2).collect::<Vec<_>>().try_into().unwrap()
+    }
+
+    fn lose(attempts: &mut Attempts, backend: BackendId, loss: Loss) -> Next {
+        let now = Instant::now();
+        attempts.started(backend);
+        attempts.lost(backend, loss, &mut Budget::new(now), now)
+    }
+
+    #[test]
+    fn a_write_is_resent_only_while_it_surely_did_not_run() {
+        let [a, b] = backends();
+        let mut attempts = Attempts::new(Replay::Never);
+        assert_eq!(lose(&mut attempts, a, Loss::Superseded), AT_ONCE);
+        assert!(!attempts.failed.contains(a));
+        assert_eq!(lose(&mut attempts, a, Loss::Unsent), AT_ONCE);
+        assert!(attempts.failed.contains(a));
+        assert!(!attempts.in_doubt());
+        assert_eq!(lose(&mut attempts, b, Loss::Unknown), Next::Fail);
+        assert!(attempts.in_doubt());
+    }
+
+    #[test]
+    fn attempts_are_bounded() {
+        for (loss, limit) in [(Loss::Unsent, 12), (Loss::Unknown, 4)] {
+            let mut attempts = Attempts::new(Replay::Safe);
+            let ends = |_: &_| matches!(lose(&mut attempts, backends()[0], loss), Next::Fail);
+            assert_eq!((1..99).find(ends), Some(limit));
+        }
+    }
+
+    #[test]
+    fn any_error_after_a_replayed_update_is_an_unknown_outcome() {
+        let [a, b] = backends();
+        for (status, next) in [200, 404, 409, 429]
+            .into_iter()
+            .zip(std::iter::once(Next::Deliver).chain(std::iter::repeat(Next::Fail)))
+        {
+            let mut attempts = Attempts::new(Replay::Guarded);
+            assert_eq!(lose(&mut attempts, a, Loss::Unknown), AT_ONCE);
+            attempts.started(b);
+            assert_eq!(attempts.answered(b, status.try_into().unwrap()), next);
+        }
+    }
+
+    #[test]
+    fn a_conflict_is_real_only_when_every_copy_was_refused() {
+        let [a, b] = backends();
+        for (first, last) in [(409, Next::Deliver), (504, Next::Fail)] {
+            let mut attempts = Attempts::new(Replay::Guarded);
+            attempts.started(a);
+            assert!(attempts.can_hedge());
+            attempts.started(b);
+            assert_eq!(attempts.answered(b, first.try_into().unwrap()), Next::Wait);
+            assert!(!attempts.can_hedge());
+            assert_eq!(attempts.answered(a, StatusCode::CONFLICT), last);
+        }
+    }
+
+    #[test]
+    fn the_budget_follows_traffic_and_time() {
+        let now = Instant::now();
+        let mut budget = Budget::new(now);
+        let spend = |budget: &mut Budget, now| (0..999).filter(|_| budget.take(now)).count();
+        assert_eq!(spend(&mut budget, now), 500);
+        (0..101).for_each(|_| budget.earn());
+        assert_eq!(spend(&mut budget, now), 20);
+        assert_eq!(spend(&mut budget, now + Duration::from_secs(2)), 20);
+    }
+
+    #[test]
+    fn a_dead_group_is_tried_again_later() {
+        let (mut dead, now) = (DeadGroups::default(), Instant::now());
+        dead.insert("metrics.k8s.io".into(), now);
+        assert!(dead.contains("metrics.k8s.io", now) && !dead.contains("other.io", now));
+        assert!(!dead.contains("metrics.k8s.io", now + DEAD_GROUP_MEMORY));
+    }
+}

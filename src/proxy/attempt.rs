@@ -1,0 +1,172 @@
+//! Sends one copy of a request to one backend.
+
+use http::{Request, Response, Uri, header};
+use http_body_util::Full;
+use tokio::task::spawn_local;
+
+use super::body::Body;
+use super::exchange::Exchange;
+use super::outbound::remove_hop_by_hop;
+use super::reply::Sink;
+use crate::kube::request::Kind;
+use crate::kube::status::Notice;
+use crate::policy::fleet::Pressure;
+use crate::policy::ids::BackendId;
+use crate::upstream::dial::Purpose;
+use crate::upstream::pool::{Failure, Lane, Proof, Slot};
+use crate::upstream::usage::{Established, Work};
+
+pub struct Answer {
+    pub head: http::response::Parts,
+    pub body: Body,
+    pub origin: Origin,
+}
+
+/// Keeps an answer's place on its backend until it has been passed on.
+pub struct Origin {
+    work: Work,
+    carrier: Carrier,
+}
+
+enum Carrier {
+    Shared(Slot),
+    Dedicated { _established: Established },
+}
+
+impl Origin {
+    pub fn backend(&self) -> BackendId {
+        self.work.backend
+    }
+
+    pub fn progressed(&mut self) {
+        self.work.heard(false);
+        if let Carrier::Shared(slot) = &self.carrier {
+            slot.progressed();
+        }
+    }
+}
+
+impl Exchange<'_> {
+    pub(super) async fn attempt(&self, id: BackendId) -> Result<Answer, Failure> {
+        let mut work = Work::begin(self.client.cluster(), id);
+        let (response, carrier) = match self.outbound.class.kind {
+            Kind::Upgrade { .. } => Box::pin(self.over_http1(id)).await?,
+            _ => self.over_http2(id).await?,
+        };
+        let (head, mut body) = response.into_parts();
+        if is_short(&head) || Notice::is_possible(head.status) && !self.outbound.class.connects {
+            let mut total = 0;
+            let allow = |length| {
+                total += length;
+                total <= SHORT
+            };
+            body.gather(allow)
+                .await
+                .map_err(|_| Failure::unknown("the answer broke off"))?;
+        }
+        work.heard(true);
+        let mut origin = Origin { work, carrier };
+        origin.progressed();
+        Ok(Answer { head, body, origin })
+    }
+
+    async fn over_http2(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
+        let watches = matches!(self.outbound.class.kind, Kind::Watch { .. });
+        let lane = Lane {
+            proof: self.outbound.credential.proof(),
+            watches,
+        };
+        let slot = tokio::select! {
+            biased;
+            slot = self.client.gateway.pool.slot(id, lane) => slot?,
+            failure = self.abandoned(id) => return Err(failure),
+        };
+        let has_body = !self.body.is_empty() || self.streams;
+        let (response, mut upload) = slot.send(self.head_for(id)?, !has_body)?;
+        if let Some(rest) = self.rest.take() {
+            let body = Body {
+                gathered: self.body.clone(),
+                rest: Some(rest),
+            };
+            spawn_local(body.pump(Sink::from(upload), || {}));
+        } else if has_body {
+            // If this fails, the response says how.
+            let _ = upload.send_data(self.body.clone(), true);
+        }
+        let response = response.await.map_err(Failure::of_response)?;
+        Ok((response.map(Body::from), Carrier::Shared(slot)))
+    }
+
+    /// On a connection of its own, which is never used again: after anything but a 101, it closes
+    /// with the answer.
+    async fn over_http1(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
+        let cluster = self.client.cluster();
+        let (front_proxy, bare) = &self.client.gateway.upgrade_connectors;
+        let connector = if self.outbound.credential.proof() == Proof::FrontProxy {
+            front_proxy
+        } else {
+            bare
+        };
+        let mut connection = tokio::select! {
+            biased;
+            dialed = cluster.connect_http1(id, connector, Purpose::Client) => dialed.map_err(Failure::unsent)?,
+            failure = self.abandoned(id) => return Err(failure),
+        };
+        let carrier = Carrier::Dedicated {
+            _established: Established::new(cluster, id),
+        };
+        let request = origin_form(self.head_for(id)?).map(|()| Full::new(self.body.clone()));
+        let mut response = tokio::select! {
+            response = connection.sender.send_request(request) => response.map_err(Failure::unknown)?,
+            () = cluster.until(|fleet| fleet.standing(id).gone) => return Err(Failure::unknown("it went down")),
+        };
+        let switched = response.status() == http::StatusCode::SWITCHING_PROTOCOLS;
+        remove_hop_by_hop(response.headers_mut(), switched);
+        Ok((response.map(Body::from), carrier))
+    }
+
+    /// Nothing has been sent while a connection opens, so even a write can still go elsewhere.
+    async fn abandoned(&self, id: BackendId) -> Failure {
+        self.client
+            .cluster()
+            .until(|fleet| fleet.pressure_on(id, &self.need()) > Pressure::None)
+            .await;
+        Failure::unsent("it stopped taking work while we connected")
+    }
+
+    /// Checks the backend again, since it may have restarted while the connection opened.
+    fn head_for(&self, id: BackendId) -> Result<Request<()>, Failure> {
+        let (cluster, need) = (self.client.cluster(), self.need());
+        let fleet = cluster.fleet();
+        if !fleet.admits(id, &need) {
+            return Err(Failure::unsent("it stopped taking work while we connected"));
+        }
+        Ok(self
+            .outbound
+            .request(&cluster.front_proxy.borrow(), fleet.health(id).version))
+    }
+}
+
+/// An answer that is read whole before the client gets any of it, so that a failure in the middle
+/// can still be retried.
+fn is_short(head: &http::response::Parts) -> bool {
+    let length = head
+        .headers
+        .get(header::CONTENT_LENGTH)
+        .and_then(|value| value.to_str().ok()?.parse().ok());
+    length.is_some_and(|length: usize| length <= SHORT)
+}
+
+fn origin_form(mut request: Request<()>) -> Request<()> {
+    let parts = std::mem::take(request.uri_mut()).into_parts();
+    if let Some(host) = parts
+        .authority
+        .and_then(|authority| authority.as_str().parse().ok())
+    {
+        request.headers_mut().insert(header::HOST, host);
+    }
+    *request.uri_mut() = parts.path_and_query.map(Uri::from).unwrap_or_default();
+    request
+}
+
+const SHORT: usize = 32 << 10;

@@ -1,0 +1,135 @@
+//! A body on its way in, from a client or a backend, over either version of HTTP.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use h2::RecvStream;
+use hyper::body::{Body as _, Incoming};
+
+use super::reply::{Gone, Sink};
+
+/// The sender broke off.
+#[derive(Debug)]
+pub struct Broken;
+
+#[derive(Default)]
+pub struct Body {
+    /// What [`Self::gather`] has read.
+    pub gathered: Bytes,
+    /// `None` once it has ended.
+    pub rest: Option<Source>,
+}
+
+pub enum Source {
+    Http2(RecvStream),
+    Http1(Box<Incoming>),
+}
+
+impl From<RecvStream> for Body {
+    fn from(stream: RecvStream) -> Self {
+        Self {
+            gathered: Bytes::new(),
+            rest: (!stream.is_end_stream()).then_some(Source::Http2(stream)),
+        }
+    }
+}
+
+impl From<Incoming> for Body {
+    fn from(body: Incoming) -> Self {
+        Self {
+            gathered: Bytes::new(),
+            rest: (!body.is_end_stream()).then(|| Source::Http1(Box::new(body))),
+        }
+    }
+}
+
+impl Body {
+    pub fn is_finished(&self) -> bool {
+        self.gathered.is_empty() && self.rest.is_none()
+    }
+
+    /// Reads to the end, or until `allow`, given each chunk's length, says that it is enough.
+    pub async fn gather(&mut self, mut allow: impl FnMut(usize) -> bool) -> Result<(), Broken> {
+        while let Some(chunk) = poll_fn(|cx| self.poll_rest(cx)).await? {
+            let allowed = allow(chunk.len());
+            self.gathered = match std::mem::take(&mut self.gathered) {
+                // The usual case: one chunk is all there is.
+                earlier if earlier.is_empty() => chunk,
+                earlier => {
+                    let mut joined = BytesMut::from(earlier);
+                    joined.extend_from_slice(&chunk);
+                    joined.freeze()
+                }
+            };
+            if !allowed {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The next chunk, which is never empty. The sender gets its credit back at once, so flow
+    /// control reaches it through how often this is called.
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Broken>> {
+        match std::mem::take(&mut self.gathered) {
+            gathered if gathered.is_empty() => self.poll_rest(cx),
+            gathered => Poll::Ready(Ok(Some(gathered))),
+        }
+    }
+
+    /// Passes the whole body on, no faster than the receiver takes it. If the sender breaks off,
+    /// the sink is dropped unfinished, which tells the receiver so.
+    pub async fn pump(mut self, mut sink: Sink, mut progressed: impl FnMut()) {
+        let pumped = poll_fn(|cx| -> Poll<Result<(), Gone>> {
+            loop {
+                ready!(sink.poll_room(cx))?;
+                let chunk = match self.poll_chunk(cx) {
+                    Poll::Ready(Ok(chunk)) => chunk.unwrap_or_default(),
+                    Poll::Ready(Err(Broken)) => return Poll::Ready(Ok(())),
+                    Poll::Pending => return sink.poll_gone(cx).map(Err),
+                };
+                progressed();
+                sink.send(chunk, self.is_finished())?;
+                if self.is_finished() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
+        });
+        let _ = pumped.await;
+    }
+
+    fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Broken>> {
+        while let Some(source) = &mut self.rest {
+            let (chunk, ended) = ready!(source.poll_chunk(cx))?;
+            if ended {
+                self.rest = None;
+            }
+            if !chunk.is_empty() {
+                return Poll::Ready(Ok(Some(chunk)));
+            }
+        }
+        Poll::Ready(Ok(None))
+    }
+}
+
+impl Source {
+    /// Some bytes, and whether they are the last. Trailers are dropped: the API has none.
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, bool), Broken>> {
+        let read = match self {
+            Self::Http2(stream) => ready!(stream.poll_data(cx))
+                .transpose()
+                .map_err(|_| Broken)?
+                .map(|chunk| {
+                    let _ = stream.flow_control().release_capacity(chunk.len());
+                    (chunk, stream.is_end_stream())
+                }),
+            Self::Http1(body) => ready!(Pin::new(&mut *body).poll_frame(cx))
+                .transpose()
+                .map_err(|_| Broken)?
+                .map(|frame| (frame.into_data().unwrap_or_default(), body.is_end_stream())),
+        };
+        Poll::Ready(Ok(read.unwrap_or((Bytes::new(), true))))
+    }
+}

@@ -1,0 +1,198 @@
+//! One downstream connection: who is on it, and which backend it stays with.
+
+use std::cell::{Cell, RefCell};
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use http::{HeaderMap, HeaderName, HeaderValue, header};
+use rustls::pki_types::{CertificateDer, UnixTime};
+
+use super::gateway::Gateway;
+use crate::kube::front_proxy::User;
+use crate::kube::status::{Reason, Refusal};
+use crate::policy::balance::{Floor, Need};
+use crate::policy::ids::BackendId;
+use crate::tls::identity::{IdentityError, identify};
+use crate::upstream::cluster::Cluster;
+use crate::upstream::pool::Proof;
+
+pub struct Client {
+    pub gateway: &'static Gateway,
+    pub address: IpAddr,
+    pub backend: Cell<Option<BackendId>>,
+    chain: Vec<CertificateDer<'static>>,
+    judgement: RefCell<Judgement>,
+    salt: usize,
+    /// The headers of its last watch. The next one usually has the same, token and all.
+    watch_headers: RefCell<Rc<[(HeaderName, HeaderValue)]>>,
+}
+
+#[derive(Clone)]
+pub enum Credential {
+    Certificate(Rc<User>),
+    Token,
+    Nothing,
+}
+
+struct Judgement {
+    user: Result<Option<Rc<User>>, IdentityError>,
+    /// In Unix time.
+    holds_until: u64,
+}
+
+impl Credential {
+    pub fn proof(&self) -> Proof {
+        match self {
+            Self::Certificate(_) => Proof::FrontProxy,
+            Self::Token => Proof::Token,
+            Self::Nothing => Proof::Nothing,
+        }
+    }
+}
+
+impl Client {
+    pub fn new(
+        gateway: &'static Gateway,
+        chain: &[CertificateDer<'static>],
+        address: IpAddr,
+    ) -> Self {
+        Self {
+            gateway,
+            address: address.to_canonical(),
+            backend: Cell::new(None),
+            chain: chain.to_vec(),
+            judgement: Judgement {
+                user: Ok(None),
+                holds_until: 0,
+            }
+            .into(),
+            salt: fastrand::usize(..),
+            watch_headers: RefCell::default(),
+        }
+    }
+
+    pub fn cluster(&self) -> &'static Cluster {
+        self.gateway.proxy.cluster
+    }
+
+    pub fn need(&self, floor: Floor, proof: Proof) -> Need {
+        let certificate = proof == Proof::FrontProxy;
+        Need {
+            current: self.backend.get(),
+            floor,
+            certificate,
+            salt: self.salt,
+            ..Need::default()
+        }
+    }
+
+    /// In the apiserver's order: a good certificate wins, a bad one yields to a token, and a bad
+    /// one alone is an error rather than anonymous.
+    pub fn authenticate(&self, headers: &HeaderMap) -> Result<Credential, Refusal> {
+        match self.user() {
+            Ok(Some(user)) => Ok(Credential::Certificate(user)),
+            Err(error) if error == IdentityError::Unsendable || !has_token(headers) => {
+                Err(Reason::Unauthorized.because(format!("the client certificate {error}")))
+            }
+            _ if has_token(headers) => Ok(Credential::Token),
+            _ => Ok(Credential::Nothing),
+        }
+    }
+
+    /// A copy that shares no buffer with the connection, to keep for as long as a watch lasts.
+    pub fn keep_headers(&self, headers: &HeaderMap) -> Rc<[(HeaderName, HeaderValue)]> {
+        let mut kept = self.watch_headers.borrow_mut();
+        // Order matters only among the values of one name, and clients send a map's.
+        let same = |name| {
+            headers
+                .get_all(name)
+                .iter()
+                .eq(kept.iter().filter(|h| h.0 == name).map(|h| &h.1))
+        };
+        if kept.len() != headers.len() || !headers.keys().all(same) {
+            let copy = |(name, value): (&HeaderName, &HeaderValue)| {
+                let mut copy =
+                    HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone());
+                copy.set_sensitive(value.is_sensitive());
+                (name.clone(), copy)
+            };
+            *kept = headers.iter().map(copy).collect();
+        }
+        kept.clone()
+    }
+
+    fn user(&self) -> Result<Option<Rc<User>>, IdentityError> {
+        if self.chain.is_empty() {
+            return Ok(None);
+        }
+        let (mut judgement, now) = (self.judgement.borrow_mut(), UnixTime::now());
+        // Go compares with the fraction of a second, so the last whole second is already too late.
+        if now.as_secs() >= judgement.holds_until {
+            *judgement = match identify(&self.chain, &self.gateway.client_cas, now) {
+                Ok((user, until)) => Judgement {
+                    user: Ok(user.map(Rc::new)),
+                    holds_until: until,
+                },
+                Err(error) => Judgement {
+                    user: Err(error),
+                    holds_until: now.as_secs() + 1,
+                },
+            };
+        }
+        judgement.user.clone()
+    }
+}
+
+/// Only what the apiserver would try as a token counts. With anything else, it would take a client
+/// with a bad certificate for anonymous.
+fn has_token(headers: &HeaderMap) -> bool {
+    let text = |name| {
+        headers
+            .get(name)
+            .and_then(|value: &HeaderValue| value.to_str().ok())
+            .unwrap_or_default()
+    };
+    let mut words = text(header::AUTHORIZATION).trim().split(' ');
+    let bearer = words
+        .next()
+        .is_some_and(|scheme| scheme.eq_ignore_ascii_case("bearer"));
+    bearer && words.next().is_some_and(|token| !token.is_empty())
+        || text(header::UPGRADE).eq_ignore_ascii_case("websocket")
+            && text(header::SEC_WEBSOCKET_PROTOCOL)
+                .split(',')
+                .any(|protocol| {
+                    protocol
+                        .trim()
+                        .strip_prefix(WEBSOCKET_TOKEN)
+                        .is_some_and(|token| !token.is_empty())
+                })
+}
+
+const WEBSOCKET_TOKEN: &str = "base64url.bearer.authorization.k8s.io.";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_bearer_token_is_a_token() {
+        let has = |headers: &[(&str, &str)]| {
+            has_token(
+                &headers
+                    .iter()
+                    .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+                    .collect(),
+            )
+        };
+        assert!(has(&[("authorization", "bEARER x")]));
+        for value in ["Bearer", "Bearer  x", "Basic eDp5", ""] {
+            assert!(!has(&[("authorization", value)]), "{value}");
+        }
+        let protocol = (
+            "sec-websocket-protocol",
+            "v5.channel.k8s.io, base64url.bearer.authorization.k8s.io.eA",
+        );
+        assert!(has(&[("upgrade", "WebSocket"), protocol]));
+        assert!(!has(&[protocol]));
+    }
+}

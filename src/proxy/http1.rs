@@ -1,0 +1,46 @@
+//! Drives one HTTP/1.1 client connection.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::Request;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio_rustls::server::TlsStream;
+
+use super::client::Client;
+use super::drain::Open;
+use super::gateway::LARGEST_HEAD;
+use super::reply::Reply;
+use super::{pipe, request};
+use crate::net::read_ahead::ReadAhead;
+
+pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _open: Open<'static>) {
+    let cluster = client.cluster();
+    let service = service_fn(|request: Request<Incoming>| {
+        let ((head, body), (writer, reader)) = (request.into_parts(), pipe::new());
+        request::accept(&client, head, body.into(), Reply::Http1(writer));
+        reader.response()
+    });
+    let mut server = http1::Builder::new();
+    server
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(LARGEST_HEAD);
+    let mut connection = pin!(
+        server
+            .serve_connection(TokioIo::new(tls), service)
+            .with_upgrades()
+    );
+    tokio::select! {
+        _ = connection.as_mut() => return,
+        () = cluster.until(|_| cluster.is_stopping()) => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
+}
+
+/// Between requests, as on an apiserver.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);

@@ -1,0 +1,83 @@
+//! Drives one HTTP/2 client connection.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::Poll;
+
+use bytes::Bytes;
+use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
+
+use super::client::Client;
+use super::drain::Open;
+use super::gateway::{HANDSHAKE_TIMEOUT, LARGEST_HEAD};
+use super::reply::Reply;
+use super::request;
+use crate::net::cork::Cork;
+use crate::net::read_ahead::ReadAhead;
+
+pub fn serve(
+    client: Rc<Client>,
+    tls: TlsStream<ReadAhead>,
+    open: Open<'static>,
+) -> impl Future<Output = ()> {
+    // Before the future is made, which would otherwise keep room for the TLS state twice.
+    let cork = Cork::new(tls);
+    async move {
+        let _open = open;
+        let Some(mut connection) = Box::pin(handshake(&cork)).await else {
+            return;
+        };
+        let cluster = client.cluster();
+        let mut stopping = pin!(cluster.until(|_| cluster.is_stopping()));
+        let mut draining = false;
+        poll_fn(|cx| {
+            if !draining && stopping.as_mut().poll(cx).is_ready() {
+                connection.graceful_shutdown();
+                draining = true;
+            }
+            while let Poll::Ready(accepted) = connection.poll_accept(cx) {
+                let Some(Ok((request, respond))) = accepted else {
+                    return Poll::Ready(());
+                };
+                let (head, body) = request.into_parts();
+                request::accept(&client, head, body.into(), Reply::Http2(respond));
+            }
+            match cork.poll_uncork(cx) {
+                Poll::Ready(Err(_)) => Poll::Ready(()),
+                _ => Poll::Pending,
+            }
+        })
+        .await;
+    }
+}
+
+async fn handshake(
+    cork: &Cork<TlsStream<ReadAhead>>,
+) -> Option<h2::server::Connection<Cork<TlsStream<ReadAhead>>, Bytes>> {
+    let mut handshake = pin!(
+        h2::server::Builder::new()
+            .max_concurrent_streams(MOST_STREAMS)
+            // An informer that stops cancels all its watches at once, some before we have seen them.
+            .max_pending_accept_reset_streams(MOST_STREAMS as usize)
+            .max_header_list_size(LARGEST_HEAD as u32)
+            .initial_window_size(UPLOAD_WINDOW)
+            .initial_connection_window_size(UPLOAD_WINDOW * 100)
+            .max_send_buffer_size(SEND_BUFFER)
+            .handshake(cork.handle())
+    );
+    let greeted = poll_fn(|cx| {
+        let polled = handshake.as_mut().poll(cx);
+        if polled.is_pending() {
+            let _ = cork.poll_uncork(cx);
+        }
+        polled
+    });
+    timeout(HANDSHAKE_TIMEOUT, greeted).await.ok()?.ok()
+}
+
+const MOST_STREAMS: u32 = 1000;
+/// As an apiserver's.
+const UPLOAD_WINDOW: u32 = 256 << 10;
+const SEND_BUFFER: usize = 128 << 10;

@@ -1,0 +1,62 @@
+//! Where work waits out the first seconds of an outage.
+
+use std::time::{Duration, Instant};
+
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use crate::policy::balance::Need;
+use crate::policy::fleet::TICK;
+use crate::policy::ids::BackendId;
+use crate::upstream::cluster::Cluster;
+
+pub struct Queue {
+    cluster: &'static Cluster,
+    places: Semaphore,
+}
+
+impl Queue {
+    pub fn new(cluster: &'static Cluster) -> Self {
+        Self {
+            cluster,
+            places: Semaphore::new(PLACES),
+        }
+    }
+
+    /// The backend for a need. `deadline` is asked for only if there is none right now.
+    pub async fn backend(
+        &self,
+        need: impl Fn() -> Need,
+        deadline: impl FnOnce() -> Option<Instant>,
+    ) -> Option<BackendId> {
+        let found = self.cluster.fleet().pick(&need());
+        match found {
+            Some(id) => Some(id),
+            None => Box::pin(self.wait(need, deadline())).await,
+        }
+    }
+
+    async fn wait(&self, need: impl Fn() -> Need, deadline: Option<Instant>) -> Option<BackendId> {
+        let _place = self.places.try_acquire().ok()?;
+        loop {
+            let own_time = deadline.map_or(Duration::MAX, |at| {
+                at.saturating_duration_since(Instant::now())
+            });
+            let left = self.cluster.fleet().outage_left(&need()).min(own_time);
+            if left < TICK || self.cluster.is_stopping() {
+                return None;
+            }
+            let settled = self.cluster.when(|fleet| match fleet.pick(&need()) {
+                None if !fleet.outage_left(&need()).is_zero() && !self.cluster.is_stopping() => {
+                    None
+                }
+                outcome => Some(outcome),
+            });
+            if let Ok(outcome) = timeout(left, settled).await {
+                return outcome;
+            }
+        }
+    }
+}
+
+const PLACES: usize = 4096;

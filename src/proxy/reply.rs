@@ -1,0 +1,131 @@
+//! The way back to a client, over either version of HTTP.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use h2::SendStream;
+use h2::server::SendResponse;
+use http::Response;
+
+use super::pipe;
+
+/// The receiver has cancelled or disconnected.
+#[derive(Debug)]
+pub struct Gone;
+
+/// A response that has not begun.
+pub enum Reply {
+    Http2(SendResponse<Bytes>),
+    Http1(pipe::Writer),
+}
+
+/// A body on its way out. Dropping it unfinished resets the stream, or closes the connection.
+pub enum Sink {
+    Http2 {
+        stream: SendStream<Bytes>,
+        may_be_full: bool,
+    },
+    Http1(pipe::Writer),
+}
+
+impl Reply {
+    /// Runs `work` unless the client leaves first, which drops it and so frees its upstream stream.
+    pub async fn unless_gone<T>(
+        &mut self,
+        mut work: std::pin::Pin<&mut impl Future<Output = T>>,
+    ) -> Result<T, Gone> {
+        poll_fn(|cx| match (work.as_mut().poll(cx), &mut *self) {
+            (Poll::Ready(done), _) => Poll::Ready(Ok(done)),
+            (Poll::Pending, Self::Http2(respond)) => respond.poll_reset(cx).map(|_| Err(Gone)),
+            (Poll::Pending, Self::Http1(pipe)) => pipe.poll_gone(cx).map(|()| Err(Gone)),
+        })
+        .await
+    }
+
+    pub fn start(self, head: http::response::Parts, end: bool) -> Result<Sink, Gone> {
+        match self {
+            Self::Http2(mut respond) => respond
+                .send_response(Response::from_parts(head, ()), end)
+                .map(Sink::from)
+                .map_err(|_| Gone),
+            Self::Http1(pipe) => {
+                pipe.start(head, end);
+                Ok(Sink::Http1(pipe))
+            }
+        }
+    }
+
+    /// A whole response that is already in memory.
+    pub fn send(self, response: Response<Bytes>) -> Result<(), Gone> {
+        let (head, body) = response.into_parts();
+        let mut sink = self.start(head, body.is_empty())?;
+        if body.is_empty() {
+            Ok(())
+        } else {
+            sink.send(body, true)
+        }
+    }
+}
+
+impl From<SendStream<Bytes>> for Sink {
+    fn from(stream: SendStream<Bytes>) -> Self {
+        Self::Http2 {
+            stream,
+            may_be_full: false,
+        }
+    }
+}
+
+impl Sink {
+    /// Queues the chunk whole, whatever the window; [`Self::poll_room`] is what pushes back.
+    pub fn send(&mut self, chunk: Bytes, last: bool) -> Result<(), Gone> {
+        match self {
+            Self::Http2 {
+                stream,
+                may_be_full,
+            } => {
+                *may_be_full = true;
+                stream.send_data(chunk, last).map_err(|_| Gone)
+            }
+            Self::Http1(pipe) => {
+                pipe.send(chunk, last);
+                Ok(())
+            }
+        }
+    }
+
+    /// Ready when the receiver could take more than has been queued.
+    pub fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Gone>> {
+        match self {
+            Self::Http2 {
+                may_be_full: false, ..
+            } => Poll::Ready(Ok(())),
+            Self::Http2 {
+                stream,
+                may_be_full,
+            } => {
+                stream.reserve_capacity(1);
+                if stream.capacity() == 0 {
+                    ready!(stream.poll_capacity(cx))
+                        .and_then(Result::ok)
+                        .ok_or(Gone)?;
+                }
+                // Given back, because bytes that idle streams keep could starve a busy one.
+                stream.reserve_capacity(0);
+                *may_be_full = false;
+                Poll::Ready(Ok(()))
+            }
+            Self::Http1(pipe) => pipe
+                .poll_room(cx)
+                .map(|open| open.then_some(()).ok_or(Gone)),
+        }
+    }
+
+    pub fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<Gone> {
+        match self {
+            Self::Http2 { stream, .. } => stream.poll_reset(cx).map(|_| Gone),
+            Self::Http1(pipe) => pipe.poll_gone(cx).map(|()| Gone),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! One request from a client, from its head to the end of its answer.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use hyper::upgrade::OnUpgrade;
+use tokio::sync::SemaphorePermit;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use super::attempt::Answer;
+use super::body::Body;
+use super::client::Client;
+use super::exchange::Exchange;
+use super::outbound::Outbound;
+use super::reply::Reply;
+use super::{tunnel, watch};
+use crate::kube::groups::Server;
+use crate::kube::precondition::names_resource_version;
+use crate::kube::request::{Kind, Replay, classify};
+use crate::kube::status::{Reason, Refusal};
+
+/// Starts the one task that serves a request.
+pub fn accept(client: &Rc<Client>, mut head: http::request::Parts, body: Body, reply: Reply) {
+    let (gateway, cluster) = (client.gateway, client.cluster());
+    let class = classify(
+        &head.method,
+        &head.uri,
+        &head.headers,
+        &cluster.groups.borrow(),
+    );
+    gateway.proxy.counters.requests(class.kind).increment(1);
+    gateway.budget.borrow_mut().earn();
+    if class.server == Server::Unknown {
+        cluster.groups_wanted.notify_one();
+    }
+    let (upgrade, method) = (head.extensions.remove::<OnUpgrade>(), head.method.clone());
+    match Outbound::new(client, head, class) {
+        Ok(outbound) if matches!(class.kind, Kind::Watch { .. }) => {
+            spawn_local(watch::serve(client.clone(), Box::new(outbound), reply));
+        }
+        Ok(outbound) => {
+            spawn_local(serve(client.clone(), outbound, body, reply, upgrade));
+        }
+        Err(refusal) => refuse(client, &method, &refusal, reply),
+    }
+}
+
+pub fn refuse(client: &Client, method: &Method, refusal: &Refusal, reply: Reply) {
+    client
+        .gateway
+        .proxy
+        .counters
+        .errors(refusal.reason)
+        .increment(1);
+    let mut response = refusal.response();
+    if method == Method::HEAD {
+        response.body_mut().clear();
+    }
+    let _ = reply.send(response);
+}
+
+/// Passes an answer on as it is.
+pub async fn relay(answer: Answer, reply: Reply) {
+    let Answer {
+        head,
+        body,
+        mut origin,
+    } = answer;
+    if body.rest.is_none() {
+        let _ = reply.send(http::Response::from_parts(head, body.gathered));
+    } else if let Ok(sink) = reply.start(head, false) {
+        body.pump(sink, || origin.progressed()).await;
+    }
+}
+
+async fn serve(
+    client: Rc<Client>,
+    mut outbound: Outbound,
+    mut body: Body,
+    mut reply: Reply,
+    upgrade: Option<OnUpgrade>,
+) {
+    let fetched = {
+        let fetch = pin!(async {
+            let upgrades = matches!(outbound.class.kind, Kind::Upgrade { .. });
+            let _memory = match body.rest.is_some() && (upgrades || !outbound.class.connects) {
+                true => Some(Box::pin(keep(&client, &mut body)).await?),
+                false => None,
+            };
+            outbound.class.replay = match outbound.class.replay {
+                _ if body.rest.is_some() && upgrades => {
+                    return Err(Reason::BadRequest.because("the body is too large for an upgrade"));
+                }
+                _ if body.rest.is_some() => Replay::Never,
+                Replay::Guarded if !names_resource_version(&outbound.headers, &body.gathered) => {
+                    Replay::Never
+                }
+                replay => replay,
+            };
+            Exchange::new(&client, &outbound, body).fetch().await
+        });
+        reply.unless_gone(fetch).await
+    };
+    match (fetched, outbound.class.kind) {
+        (Err(_gone), _) => {}
+        (Ok(Err(refusal)), _) => refuse(&client, &outbound.method, &refusal, reply),
+        (Ok(Ok(answer)), Kind::Upgrade { .. })
+            if answer.head.status == StatusCode::SWITCHING_PROTOCOLS =>
+        {
+            Box::pin(tunnel::serve(&client, outbound, answer, reply, upgrade)).await;
+        }
+        (Ok(Ok(answer)), _) => relay(answer, reply).await,
+    }
+}
+
+/// Reads a request's body so that it can be sent again; an apiserver acts on no part of one before
+/// it has it all. What is too large, or finds the memory for this used up, streams instead.
+async fn keep(
+    client: &Client,
+    body: &mut Body,
+) -> Result<Option<SemaphorePermit<'static>>, Refusal> {
+    let memory = &client.gateway.replay_memory;
+    let mut held: Option<SemaphorePermit<'static>> = None;
+    let mut total = 0;
+    let allow = |length: usize| {
+        total += length;
+        match (memory.try_acquire_many(length as u32), &mut held) {
+            (Ok(more), Some(held)) => held.merge(more),
+            (Ok(first), None) => held = Some(first),
+            (Err(_), _) => return total <= ALWAYS_KEPT,
+        }
+        total <= LARGEST_BODY
+    };
+    match timeout(UPLOAD_TIMEOUT, body.gather(allow)).await {
+        Ok(Ok(())) => Ok(held),
+        _ => Err(Reason::BadRequest.because("the request's body did not arrive whole")),
+    }
+}
+
+/// The apiserver's own limits.
+const LARGEST_BODY: usize = 3 << 20;
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
+/// Room for a lease renewal, whatever else is going on.
+const ALWAYS_KEPT: usize = 4 << 10;

@@ -1,0 +1,109 @@
+//! What must be kept to ask for a watch again, for as long as it lasts.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Instant;
+
+use http::uri::{PathAndQuery, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
+
+use super::client::Client;
+use super::outbound::Outbound;
+use crate::kube::request::{Class, Kind, group_and_resource};
+use crate::policy::balance::{Floor, Need};
+use crate::policy::ids::BackendId;
+use crate::policy::resume::Resume;
+use crate::upstream::pool::Proof;
+
+pub struct Subscription {
+    pub client: Rc<Client>,
+    pub class: Class,
+    pub resume: RefCell<Resume>,
+    /// Where its stream is now.
+    pub backend: Cell<Option<BackendId>>,
+    pub awaits_refresh: Cell<bool>,
+    /// A copy: the original is a slice of the connection's buffers, and would keep them alive.
+    pub uri: Uri,
+    headers: Rc<[(HeaderName, HeaderValue)]>,
+    floor: Floor,
+    proof: Proof,
+}
+
+impl Subscription {
+    /// Also changes the request as far as following its events requires.
+    pub fn new(client: Rc<Client>, outbound: &mut Outbound) -> Self {
+        let query = outbound.uri.query().unwrap_or_default();
+        let accept = outbound
+            .headers
+            .get_all(header::ACCEPT)
+            .iter()
+            .map(HeaderValue::as_bytes);
+        let accept = String::from_utf8_lossy(&accept.collect::<Vec<_>>().concat()).into_owned();
+        let mut resume = Resume::new(
+            query,
+            &accept,
+            &group_and_resource(&outbound.uri).1,
+            Instant::now(),
+        );
+        if outbound.class.kind == (Kind::Watch { legacy: true })
+            || !outbound.class.server.is_apiserver()
+        {
+            resume.give_up();
+        }
+        let uri = Uri::try_from(outbound.uri.to_string()).unwrap_or_else(|_| outbound.uri.clone());
+        match with_query(&uri, resume.first_query(query)) {
+            Some(first) if !resume.is_lost() => {
+                outbound.uri = first;
+                outbound.headers.remove(header::ACCEPT_ENCODING);
+                // Any body stays behind.
+                outbound.headers.remove(header::CONTENT_LENGTH);
+            }
+            _ => resume.give_up(),
+        }
+        Self {
+            headers: client.keep_headers(&outbound.headers),
+            client,
+            class: outbound.class,
+            resume: resume.into(),
+            backend: Cell::new(None),
+            awaits_refresh: Cell::new(false),
+            uri,
+            floor: outbound.floor,
+            proof: outbound.credential.proof(),
+        }
+    }
+
+    pub fn query(&self) -> &str {
+        self.uri.query().unwrap_or_default()
+    }
+
+    pub fn need(&self) -> Need {
+        self.client.need(self.floor, self.proof)
+    }
+
+    /// The same request with another query, unless the client is no longer who it was: its
+    /// certificate may have expired since.
+    pub fn request(&self, query: String) -> Option<Outbound> {
+        let headers: HeaderMap = self.headers.iter().cloned().collect();
+        let credential = self
+            .client
+            .authenticate(&headers)
+            .ok()
+            .filter(|now| now.proof() == self.proof)?;
+        let uri = with_query(&self.uri, query)?;
+        Some(Outbound {
+            method: Method::GET,
+            uri,
+            headers,
+            class: self.class,
+            credential,
+            floor: self.floor,
+        })
+    }
+}
+
+fn with_query(uri: &Uri, query: String) -> Option<Uri> {
+    let mut parts = uri.clone().into_parts();
+    parts.path_and_query = Some(PathAndQuery::try_from(format!("{}?{query}", uri.path())).ok()?);
+    Uri::from_parts(parts).ok()
+}

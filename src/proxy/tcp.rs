@@ -1,0 +1,160 @@
+//! `tcp` mode: TLS passes through, so the unit of failover is the connection.
+
+use std::future::poll_fn;
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::sleep;
+
+use super::Proxy;
+use crate::net::relay::{Side, relay};
+use crate::net::socket;
+use crate::policy::balance::{Floor, Need};
+use crate::policy::fleet::{Observation, Pressure};
+use crate::policy::health::State;
+use crate::policy::ids::BackendId;
+use crate::upstream::cluster::Cluster;
+use crate::upstream::dial::Purpose;
+use crate::upstream::usage::{Established, Work};
+
+struct Link {
+    socket: TcpStream,
+    work: Work,
+    _established: Established,
+}
+
+pub async fn serve(proxy: &'static Proxy, mut client: TcpStream) {
+    let (cluster, _open) = (proxy.cluster, proxy.drain.hold());
+    proxy.counters.tcp_connections.increment(1);
+    let need = Need {
+        floor: Floor::Node,
+        salt: fastrand::usize(..),
+        ..Need::default()
+    };
+    let Some(mut link) = Box::pin(connect(proxy, &mut client, need)).await else {
+        return;
+    };
+
+    let (id, opened) = (link.work.backend, Instant::now());
+    let mut greeted = false;
+    let saw = |side, length| match side {
+        Side::Client if length > CONTROL_FRAME => link.work.expect_answer(),
+        Side::Client => {}
+        Side::Backend => {
+            // Handshakes and control frames go on even when no handler can finish.
+            greeted = greeted || opened.elapsed() > Duration::from_secs(1);
+            link.work.heard(greeted && length > 2 * CONTROL_FRAME);
+        }
+    };
+    tokio::select! {
+        biased;
+        relayed = relay(&mut client, &mut link.socket, saw) => {
+            if relayed == Err(Side::Backend) {
+                cluster.observe(id, Observation::Reset);
+            }
+        }
+        () = condemned(cluster, id, &need) => socket::discard_on_close(&link.socket),
+    }
+}
+
+/// Finds a backend that answers. Until one does, all that the client has said is its TLS hello,
+/// which another backend can be given just as well.
+async fn connect(proxy: &'static Proxy, client: &mut TcpStream, mut need: Need) -> Option<Link> {
+    let cluster = proxy.cluster;
+    let mut hello = Hello::default();
+    for _ in 0..MOST_DIALS {
+        let id = proxy.queue.backend(|| need, || None).await?;
+        let shunned = cluster.until(|fleet| fleet.pressure_on(id, &need) > Pressure::None);
+        let outcome = tokio::select! {
+            biased;
+            outcome = hello.offer(cluster, id, client) => outcome,
+            () = shunned => Err(Side::Backend),
+        };
+        match outcome {
+            Ok(link) => return Some(link),
+            Err(Side::Backend) if hello.is_repeatable() => need.avoided.insert(id),
+            Err(_) => return None,
+        }
+        proxy.counters.resent.increment(1);
+    }
+    None
+}
+
+/// What a client sent before any backend answered.
+#[derive(Default)]
+struct Hello(Vec<u8>);
+
+impl Hello {
+    fn is_repeatable(&self) -> bool {
+        self.0
+            .first()
+            .is_none_or(|&record_type| record_type == TLS_HANDSHAKE)
+    }
+
+    async fn offer(
+        &mut self,
+        cluster: &'static Cluster,
+        id: BackendId,
+        client: &mut TcpStream,
+    ) -> Result<Link, Side> {
+        let work = Work::begin(cluster, id);
+        let socket = cluster
+            .connect(id, Purpose::Client)
+            .await
+            .map_err(|_| Side::Backend)?;
+        let mut link = Link {
+            socket,
+            work,
+            _established: Established::new(cluster, id),
+        };
+        let reset = |_| {
+            cluster.observe(id, Observation::Reset);
+            Side::Backend
+        };
+        let mut sent = 0;
+        loop {
+            link.socket
+                .write_all(&self.0[sent..])
+                .await
+                .map_err(reset)?;
+            sent = self.0.len();
+            if !self.is_repeatable() || sent >= LARGEST_HELLO {
+                return Ok(link);
+            }
+            self.0.reserve(2048);
+            let mut first = [0];
+            tokio::select! {
+                peeked = poll_fn(|cx| link.socket.poll_peek(cx, &mut ReadBuf::new(&mut first))) => {
+                    let answered = peeked.and_then(|count| match count {
+                        0 => Err(std::io::ErrorKind::UnexpectedEof.into()),
+                        _ => Ok(link),
+                    });
+                    return answered.map_err(reset);
+                }
+                read = client.read_buf(&mut self.0) => {
+                    if read.map_err(|_| Side::Client)? == 0 {
+                        return Ok(link);
+                    }
+                }
+            }
+        }
+    }
+}
+
+async fn condemned(cluster: &Cluster, id: BackendId, need: &Need) {
+    let draining = cluster.when(|fleet| {
+        let cut = fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None;
+        cut.then(|| fleet.health(id).state == State::Draining)
+    });
+    if draining.await {
+        // Spread out, so that the other apiservers do not get all these clients at once.
+        Box::pin(sleep(Duration::from_millis(fastrand::u64(..2000)))).await;
+    }
+}
+
+/// An HTTP/2 WINDOW_UPDATE or RST_STREAM in a TLS 1.3 record. Neither expects an answer.
+const CONTROL_FRAME: usize = 35;
+const TLS_HANDSHAKE: u8 = 22;
+const LARGEST_HELLO: usize = 16 << 10;
+const MOST_DIALS: usize = 8;

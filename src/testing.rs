@@ -1,0 +1,89 @@
+//! What the unit tests share.
+
+use std::num::NonZeroU64;
+
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::json;
+
+use crate::kube::event::{Event, Format};
+
+pub fn seeded() -> Config {
+    Config {
+        rng_seed: RngSeed::Fixed(6445),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+pub fn version(revision: u64) -> NonZeroU64 {
+    NonZeroU64::new(revision).unwrap()
+}
+
+/// An event as the apiserver frames it, with `note` in the object's annotations.
+pub fn encode_event(format: Format, event: Event, note: &str) -> Vec<u8> {
+    let (kind, number, note) = match event {
+        Event::Added(version) => ("ADDED", version.get(), note),
+        Event::Modified(version) => ("MODIFIED", version.get(), note),
+        Event::Deleted(version) => ("DELETED", version.get(), note),
+        Event::Bookmark {
+            version,
+            ends_snapshot,
+        } => (
+            "BOOKMARK",
+            version.get(),
+            if ends_snapshot {
+                "k8s.io/initial-events-end"
+            } else {
+                ""
+            },
+        ),
+        Event::Error { code } => ("ERROR", code.into(), note),
+    };
+    match format {
+        Format::Json => {
+            let metadata =
+                json!({"annotations": {note: "true"}, "resourceVersion": number.to_string()});
+            let object = match kind {
+                "ERROR" => json!({"kind": "Status", "metadata": {}, "code": number}),
+                _ => json!({"metadata": metadata}),
+            };
+            format!("{}\n", json!({"type": kind, "object": object})).into_bytes()
+        }
+        Format::Protobuf => {
+            let object = match kind {
+                "ERROR" => envelope(&[varint(6 << 3), varint(number)].concat()),
+                _ => protobuf_object(&number.to_string(), note),
+            };
+            let message = [field(1, kind.as_bytes()), field(2, &field(1, &object))].concat();
+            [&(message.len() as u32).to_be_bytes()[..], &message].concat()
+        }
+    }
+}
+
+pub fn protobuf_object(version: &str, note: &str) -> Vec<u8> {
+    let annotation = field(12, &field(1, note.as_bytes()));
+    envelope(&field(
+        1,
+        &[field(1, b"name"), field(6, version.as_bytes()), annotation].concat(),
+    ))
+}
+
+fn envelope(object: &[u8]) -> Vec<u8> {
+    [
+        b"k8s\0".to_vec(),
+        field(1, &field(1, b"v1")),
+        field(2, object),
+    ]
+    .concat()
+}
+
+fn field(number: u64, value: &[u8]) -> Vec<u8> {
+    [&varint(number << 3 | 2), &varint(value.len() as u64), value].concat()
+}
+
+fn varint(value: u64) -> Vec<u8> {
+    match value {
+        ..0x80 => vec![value as u8],
+        _ => [vec![value as u8 | 0x80], varint(value >> 7)].concat(),
+    }
+}

@@ -1,0 +1,8 @@
+//! Keys, certificates, and the rustls configurations made from them.
+
+mod chain;
+pub mod client;
+pub mod identity;
+pub mod material;
+pub mod server;
+mod signature;

@@ -1,0 +1,99 @@
+//! TLS towards the apiservers.
+
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use tokio_rustls::TlsConnector;
+
+use super::signature::{self, PROVIDER};
+
+/// How apiservers are recognised.
+#[derive(Clone, Debug)]
+pub struct BackendTrust {
+    verifier: Arc<dyn ServerCertVerifier>,
+    name: ServerName<'static>,
+}
+
+#[derive(Clone)]
+pub struct Connector {
+    pub tls: TlsConnector,
+    pub name: ServerName<'static>,
+}
+
+impl BackendTrust {
+    /// With no roots, any certificate will do.
+    pub fn new(roots: Option<RootCertStore>, name: ServerName<'static>) -> Self {
+        let verifier: Arc<dyn ServerCertVerifier> = match roots {
+            None => Arc::new(Unverified),
+            Some(roots) => {
+                WebPkiServerVerifier::builder_with_provider(roots.into(), PROVIDER.clone())
+                    .build()
+                    .expect("roots are never empty, and there are no revocation lists")
+            }
+        };
+        Self { verifier, name }
+    }
+
+    pub fn connector(&self, identity: Option<&Arc<CertifiedKey>>, protocol: &str) -> Connector {
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_safe_default_protocol_versions()
+            .expect("the provider has suites for both versions")
+            .dangerous()
+            .with_custom_certificate_verifier(self.verifier.clone());
+        let mut config = match identity {
+            Some(key) => {
+                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone())))
+            }
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![protocol.into()];
+        // All backends share one name, and none could read another's tickets.
+        config.resumption = Resumption::disabled();
+        Connector {
+            tls: Arc::new(config).into(),
+            name: self.name.clone(),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Unverified;
+
+impl ServerCertVerifier for Unverified {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        signature::verify_tls12(message, certificate, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        signature::verify_tls13(message, certificate, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        signature::schemes()
+    }
+}

@@ -1,0 +1,151 @@
+//! Who an apiserver would take the holder of a certificate to be.
+
+use aws_lc_rs::digest::{SHA256, digest};
+use http::HeaderValue;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use x509_parser::der_parser::asn1_rs::{BmpString, Tag};
+use x509_parser::der_parser::oid;
+use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
+
+use super::chain::{self, ChainError};
+use crate::kube::front_proxy::User;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IdentityError {
+    #[error(transparent)]
+    Chain(#[from] ChainError),
+    #[error("has an empty or repeated UID")]
+    BadUid,
+    /// The apiserver would accept it, so a token must not stand in for it.
+    #[error("has a name or group that a header cannot carry unchanged: use tcp mode for it")]
+    Unsendable,
+}
+
+/// The user, or `None` for a certificate with no name; and the Unix time until which that holds.
+pub fn identify(
+    chain: &[CertificateDer<'_>],
+    roots: &[CertificateDer<'_>],
+    now: UnixTime,
+) -> Result<(Option<User>, u64), IdentityError> {
+    let until = chain::verify(chain, roots, now)?;
+    Ok((user_of(&chain[0])?, until))
+}
+
+fn user_of(leaf: &[u8]) -> Result<Option<User>, IdentityError> {
+    let (_, certificate) = X509Certificate::from_der(leaf).map_err(|_| ChainError::Malformed)?;
+    let subject = certificate.subject();
+    let Some(name) = subject
+        .iter_common_name()
+        .last()
+        .filter(|name| !name.as_slice().is_empty())
+    else {
+        return Ok(None);
+    };
+    let uid_attribute = oid!(1.3.6.1.4.1.57683.2);
+    let uid = match subject.iter_by_oid(&uid_attribute).collect::<Vec<_>>()[..] {
+        [] => None,
+        [uid] if !uid.as_slice().is_empty() => Some(header_value(uid)?),
+        _ => return Err(IdentityError::BadUid),
+    };
+    let fingerprint = format!("X509SHA256={}", hex::encode(digest(&SHA256, leaf)));
+    Ok(Some(User {
+        name: header_value(name)?,
+        groups: subject
+            .iter_organization()
+            .map(header_value)
+            .collect::<Result<_, _>>()?,
+        uid,
+        credential_id: fingerprint.try_into().ok(),
+    }))
+}
+
+/// Servers drop an empty header, and trim the blanks around a value.
+fn header_value(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, IdentityError> {
+    let value = attribute.attr_value();
+    let text = match value.tag() {
+        Tag::BmpString => BmpString::try_from(value).ok().map(|text| text.string()),
+        // Go's versions disagree on what the upper half of this encoding means.
+        Tag::T61String => str::from_utf8(value.data)
+            .ok()
+            .filter(|text| text.is_ascii())
+            .map(str::to_owned),
+        _ => attribute.as_str().ok().map(str::to_owned),
+    };
+    text.filter(|text| !text.is_empty() && text.trim_ascii() == text)
+        .and_then(|text| text.try_into().ok())
+        .ok_or(IdentityError::Unsendable)
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{CertificateParams, DistinguishedName, DnType, DnValue, KeyPair};
+
+    use super::*;
+
+    fn user(attributes: &[(DnType, DnValue)]) -> Result<Option<User>, IdentityError> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = DistinguishedName::new();
+        for (kind, value) in attributes {
+            params.distinguished_name.push(kind.clone(), value.clone());
+        }
+        user_of(
+            params
+                .self_signed(&KeyPair::generate().unwrap())
+                .unwrap()
+                .der(),
+        )
+    }
+
+    fn uid() -> DnType {
+        DnType::CustomDnType(vec![1, 3, 6, 1, 4, 1, 57683, 2])
+    }
+
+    #[test]
+    fn reads_the_name_groups_and_uid() {
+        let user = user(&[
+            (
+                DnType::CommonName,
+                DnValue::BmpString("Zoë".try_into().unwrap()),
+            ),
+            (DnType::OrganizationName, "a, b".into()),
+            (uid(), "42".into()),
+        ]);
+        let User {
+            name,
+            groups,
+            uid,
+            credential_id,
+        } = user.unwrap().unwrap();
+        assert_eq!(name.as_bytes(), "Zoë".as_bytes());
+        assert_eq!(groups, ["a, b"]);
+        assert_eq!(uid.unwrap(), "42");
+        assert_eq!(credential_id.unwrap().len(), "X509SHA256=".len() + 64);
+    }
+
+    #[test]
+    fn a_certificate_without_a_name_is_nobody() {
+        assert_eq!(
+            user(&[(DnType::OrganizationName, "system:masters".into())]),
+            Ok(None)
+        );
+    }
+
+    #[test]
+    fn what_would_arrive_changed_is_refused() {
+        let name = (DnType::CommonName, DnValue::from("u"));
+        for group in [
+            "",
+            " system:masters",
+            "a\t",
+            "a\r\nX-Remote-Group: b",
+            "a\0",
+        ] {
+            let user = user(&[name.clone(), (DnType::OrganizationName, group.into())]);
+            assert_eq!(user, Err(IdentityError::Unsendable), "{group:?}");
+        }
+        assert_eq!(
+            user(&[name, (uid(), "".into())]),
+            Err(IdentityError::BadUid)
+        );
+    }
+}

@@ -1,0 +1,81 @@
+//! TLS towards clients.
+
+use std::sync::Arc;
+
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::NoServerSessionStorage;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+use tokio_rustls::TlsAcceptor;
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use super::signature::{self, PROVIDER};
+
+pub fn acceptor(serving: &Arc<CertifiedKey>, client_cas: &[CertificateDer<'_>]) -> TlsAcceptor {
+    let parsed = client_cas
+        .iter()
+        .filter_map(|ca| X509Certificate::from_der(ca).ok());
+    let issuers = parsed
+        .map(|(_, ca)| ca.subject().as_raw().to_vec().into())
+        .collect();
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .expect("the provider has suites for both versions")
+        .with_client_cert_verifier(Arc::new(KeyHolder { issuers }))
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(serving.clone())));
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    // Kubernetes' clients do not resume sessions.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Arc::new(config).into()
+}
+
+/// Checks only that a client holds the key of the certificate that it shows. As on an apiserver,
+/// the chain is judged for each request, so that a bad one gets a 401 or yields to a good token.
+#[derive(Debug)]
+struct KeyHolder {
+    issuers: Vec<DistinguishedName>,
+}
+
+impl ClientCertVerifier for KeyHolder {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &self.issuers
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        signature::verify_tls12(message, certificate, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        signature::verify_tls13(message, certificate, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        signature::schemes()
+    }
+}

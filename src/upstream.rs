@@ -1,0 +1,8 @@
+//! The apiservers as the data thread sees them: their health, and connections to them.
+
+pub mod cluster;
+mod connection;
+pub mod dial;
+pub mod pool;
+pub mod report;
+pub mod usage;

@@ -1,0 +1,204 @@
+//! One HTTP/2 connection to an apiserver, and the task that drives it.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::client::SendRequest;
+use h2::{Ping, PingPong};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::client::TlsStream;
+
+use super::cluster::Cluster;
+use super::dial::{HANDSHAKE_TIMEOUT, Purpose};
+use super::usage::Established;
+use crate::net::cork::Cork;
+use crate::net::read_ahead::ReadAhead;
+use crate::net::socket;
+use crate::policy::fleet::Observation;
+use crate::policy::ids::BackendId;
+use crate::tls::client::Connector;
+
+/// What an apiserver allows unless configured otherwise.
+pub const MOST_STREAMS: usize = 100;
+
+pub struct Connection {
+    pub phase: RefCell<Phase>,
+    /// The phase has left [`Phase::Dialing`].
+    pub dialed: Notify,
+    /// Streams in use or promised. h2 would queue one more without a word, maybe behind watches.
+    pub streams: Cell<usize>,
+    /// Data has arrived since the last ping.
+    pub progressed: Cell<bool>,
+}
+
+pub enum Phase {
+    Dialing,
+    Open(SendRequest<Bytes>),
+    /// It never opened.
+    Failed(String),
+    /// It takes no new streams. The old ones may go on for an hour.
+    Retired,
+}
+
+struct Driver {
+    h2: h2::client::Connection<Cork<TlsStream<ReadAhead>>, Bytes>,
+    cork: Cork<TlsStream<ReadAhead>>,
+    sender: SendRequest<Bytes>,
+}
+
+impl Connection {
+    pub fn new() -> Self {
+        Self {
+            phase: Phase::Dialing.into(),
+            dialed: Notify::new(),
+            streams: Cell::new(0),
+            progressed: Cell::new(false),
+        }
+    }
+
+    /// How many streams it can carry.
+    pub fn capacity(&self) -> usize {
+        match &*self.phase.borrow() {
+            Phase::Dialing => MOST_STREAMS,
+            Phase::Open(sender) => sender.current_max_send_streams().min(MOST_STREAMS),
+            Phase::Failed(_) | Phase::Retired => 0,
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Failed(_) | Phase::Retired)
+    }
+
+    pub async fn run(
+        &self,
+        cluster: &'static Cluster,
+        id: BackendId,
+        connector: &Connector,
+        window: u32,
+    ) {
+        let opened = Box::pin(open(cluster, id, connector, window)).await;
+        self.phase.replace(match &opened {
+            Ok((driver, _)) => Phase::Open(driver.sender.clone()),
+            Err(error) => Phase::Failed(error.to_string()),
+        });
+        self.dialed.notify_waiters();
+        let Ok((mut driver, pings)) = opened else {
+            return;
+        };
+
+        let established = Established::new(cluster, id);
+        let clean = tokio::select! {
+            biased;
+            ended = poll_fn(|cx| self.poll(&mut driver, cx)) => ended.is_ok(),
+            () = cluster.until(|fleet| fleet.standing(id).gone) => false,
+            () = self.stops_answering(pings, cluster, id) => false,
+        };
+        let in_use = !self.is_finished() || self.streams.get() > 0;
+        self.phase.replace(Phase::Retired);
+        if !clean {
+            driver
+                .cork
+                .inspect(|tls| socket::discard_on_close(tls.get_ref().0.socket()));
+        }
+        drop((driver, established));
+        if in_use {
+            cluster.observe(id, Observation::Reset);
+        }
+    }
+
+    fn poll(&self, driver: &mut Driver, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let polled = driver.poll(cx);
+        // h2 tells of a GOAWAY only by refusing new streams. This handle sends none, so it is
+        // never left waiting and needs no waker.
+        if let Poll::Ready(Err(_)) = driver
+            .sender
+            .poll_ready(&mut Context::from_waker(Waker::noop()))
+        {
+            self.phase.replace(Phase::Retired);
+        }
+        polled
+    }
+
+    /// Clients' pings end at the proxy, so nobody else would notice that one connection has been
+    /// lost on the way. A backend that is silent as a whole is for the fleet to judge.
+    async fn stops_answering(&self, mut pings: PingPong, cluster: &Cluster, id: BackendId) {
+        loop {
+            sleep(PING_INTERVAL).await;
+            if self.streams.get() == 0
+                || self.progressed.take()
+                || pings.send_ping(Ping::opaque()).is_err()
+            {
+                continue;
+            }
+            let mut missed = 0;
+            while timeout(PING_INTERVAL, poll_fn(|cx| pings.poll_pong(cx)))
+                .await
+                .is_err()
+            {
+                let excused = self.progressed.take() || cluster.fleet().is_silent(id);
+                missed = if excused { 0 } else { missed + 1 };
+                if missed == MOST_MISSED {
+                    return;
+                }
+            }
+            cluster.traffic(id, |traffic| traffic.heard());
+        }
+    }
+}
+
+impl Driver {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Poll::Ready(ended) = Pin::new(&mut self.h2).poll(cx) {
+            return Poll::Ready(ended.map_err(io::Error::other));
+        }
+        match self.cork.poll_uncork(cx) {
+            Poll::Ready(Err(error)) => {
+                // A GOAWAY may have come just before the close. It tells which writes did not run.
+                let _ = Pin::new(&mut self.h2).poll(cx);
+                Poll::Ready(Err(error))
+            }
+            _ => Poll::Pending,
+        }
+    }
+}
+
+async fn open(
+    cluster: &Cluster,
+    id: BackendId,
+    connector: &Connector,
+    window: u32,
+) -> io::Result<(Driver, PingPong)> {
+    let cork = Cork::new(cluster.connect_tls(id, connector, Purpose::Client).await?);
+    let handshake = h2::client::Builder::new()
+        .initial_window_size(window)
+        // Credit for every stream, so that stalled readers cannot use up the others' share.
+        .initial_connection_window_size(window * (MOST_STREAMS as u32 + 1))
+        .initial_max_send_streams(MOST_STREAMS)
+        .max_header_list_size(1 << 20)
+        .max_local_error_reset_streams(None)
+        .enable_push(false)
+        .handshake(cork.handle());
+    let (sender, mut h2) = handshake.await.map_err(io::Error::other)?;
+    let mut pings = h2.ping_pong().expect("it is taken once");
+    let mut driver = Driver { h2, cork, sender };
+
+    // The pong follows the server's SETTINGS, so by then we know its limit on streams.
+    pings.send_ping(Ping::opaque()).map_err(io::Error::other)?;
+    let greeted = poll_fn(|cx| match driver.poll(cx) {
+        Poll::Ready(ended) => Poll::Ready(ended.and(Err(io::ErrorKind::UnexpectedEof.into()))),
+        Poll::Pending => pings.poll_pong(cx).map_err(io::Error::other),
+    });
+    timeout(HANDSHAKE_TIMEOUT, greeted)
+        .await?
+        .inspect_err(|_| cluster.observe(id, Observation::Reset))?;
+    Ok((driver, pings))
+}
+
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const MOST_MISSED: u32 = 3;

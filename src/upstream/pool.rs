@@ -1,0 +1,183 @@
+//! HTTP/2 connections by backend and lane. The pool grows instead of queueing.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use h2::SendStream;
+use h2::client::ResponseFuture;
+use http::Request;
+use tokio::task::spawn_local;
+
+use super::cluster::Cluster;
+use super::connection::{Connection, Phase};
+use crate::policy::ids::BackendId;
+use crate::policy::retry::Loss;
+use crate::tls::client::Connector;
+
+/// Requests share a connection only within a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lane {
+    pub proof: Proof,
+    /// Apart from short requests, so that a GOAWAY which one of those draws does not leave a
+    /// connection that a single watch keeps open.
+    pub watches: bool,
+}
+
+/// How a request shows who sent it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// The only lane whose connections carry a certificate.
+    FrontProxy,
+    Token,
+    /// An apiserver closes a connection after each such request.
+    Nothing,
+}
+
+/// An attempt that ended without an answer.
+#[derive(Debug)]
+pub struct Failure {
+    pub loss: Loss,
+    pub cause: String,
+}
+
+pub struct Pool {
+    cluster: &'static Cluster,
+    front_proxy: Connector,
+    bare: Connector,
+    lanes: Vec<[RefCell<Vec<Rc<Connection>>>; 6]>,
+}
+
+/// The right to one stream on a connection.
+pub struct Slot(Rc<Connection>);
+
+impl Pool {
+    pub fn new(cluster: &'static Cluster, front_proxy: Connector, bare: Connector) -> Self {
+        Self {
+            cluster,
+            front_proxy,
+            bare,
+            lanes: cluster.fleet().ids().map(|_| Default::default()).collect(),
+        }
+    }
+
+    /// A slot on an open connection.
+    pub async fn slot(&'static self, id: BackendId, lane: Lane) -> Result<Slot, Failure> {
+        loop {
+            let slot = self.reserve(id, lane)?;
+            if !matches!(*slot.0.phase.borrow(), Phase::Dialing) {
+                return Ok(slot);
+            }
+            slot.0.dialed.notified().await;
+            // Otherwise the server allows fewer streams than were promised while we dialed.
+            if slot.0.streams.get() <= slot.0.capacity() || slot.0.capacity() == 0 {
+                return Ok(slot);
+            }
+        }
+    }
+
+    fn reserve(&'static self, id: BackendId, lane: Lane) -> Result<Slot, Failure> {
+        let mut connections = self.lanes[id.index()]
+            [lane.proof as usize * 2 + usize::from(lane.watches)]
+        .borrow_mut();
+        let keeps_apart =
+            lane.proof == Proof::Nothing && !lane.watches && connections.len() < MOST_APART;
+        let has_room = |connection: &&Rc<Connection>| {
+            let used = connection.streams.get();
+            used < connection.capacity() && !(keeps_apart && used > 0)
+        };
+        if let Some(connection) = connections.iter().find(has_room) {
+            return Ok(Slot::on(connection));
+        }
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() >= MOST_CONNECTIONS {
+            return Err(Failure::unsent("every connection to it is full"));
+        }
+
+        let connection = Rc::new(Connection::new());
+        let slot = Slot::on(&connection);
+        connections.push(connection.clone());
+        let connector = if lane.proof == Proof::FrontProxy {
+            &self.front_proxy
+        } else {
+            &self.bare
+        };
+        let window = if lane.watches { WATCH_WINDOW } else { WINDOW };
+        spawn_local(async move { connection.run(self.cluster, id, connector, window).await });
+        Ok(slot)
+    }
+}
+
+impl Slot {
+    fn on(connection: &Rc<Connection>) -> Self {
+        connection.streams.update(|streams| streams + 1);
+        Self(connection.clone())
+    }
+
+    pub fn send(
+        &self,
+        request: Request<()>,
+        end: bool,
+    ) -> Result<(ResponseFuture, SendStream<Bytes>), Failure> {
+        match &*self.0.phase.borrow() {
+            // A clone, because a handle whose last stream has yet to open refuses the next.
+            Phase::Open(sender) => sender
+                .clone()
+                .send_request(request, end)
+                .map_err(Failure::unsent),
+            Phase::Failed(cause) => Err(Failure::unsent(cause)),
+            _ => Err(Failure {
+                loss: Loss::Superseded,
+                cause: "the connection was closing".to_owned(),
+            }),
+        }
+    }
+
+    /// Data arrived on the stream.
+    pub fn progressed(&self) {
+        self.0.progressed.set(true);
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.streams.update(|streams| streams - 1);
+    }
+}
+
+impl Failure {
+    pub fn unsent(cause: impl ToString) -> Self {
+        Self {
+            loss: Loss::Unsent,
+            cause: cause.to_string(),
+        }
+    }
+
+    pub fn unknown(cause: impl ToString) -> Self {
+        Self {
+            loss: Loss::Unknown,
+            cause: cause.to_string(),
+        }
+    }
+
+    /// From the error of a response that never began. h2 gives a remote GOAWAY as the error only to
+    /// streams above its last id; those that the server accepted get an I/O error if it dies.
+    pub fn of_response(error: h2::Error) -> Self {
+        let loss = match error.reason() {
+            _ if error.is_go_away() && error.is_remote() => Loss::Superseded,
+            Some(h2::Reason::REFUSED_STREAM) if error.is_remote() => Loss::Unsent,
+            _ => Loss::Unknown,
+        };
+        Self {
+            loss,
+            cause: error.to_string(),
+        }
+    }
+}
+
+/// The most that a stalled reader can make us hold. One list gets at most this much a round trip.
+const WINDOW: u32 = 512 << 10;
+const WATCH_WINDOW: u32 = 128 << 10;
+const MOST_CONNECTIONS: usize = 2000;
+/// Anonymous requests get a connection each up to here, or they would keep superseding each other.
+const MOST_APART: usize = 64;
