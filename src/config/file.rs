@@ -231,7 +231,7 @@ from_string!(
     Group(HeaderValue),
     "the name of a group, such as \"system:masters\"",
     |text| {
-        text.parse()
+        HeaderValue::from_bytes(text.as_bytes())
             .ok()
             .filter(|_| !text.is_empty() && text.trim() == text)
     }

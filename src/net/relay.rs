@@ -15,10 +15,18 @@ pub enum Side {
     Backend,
 }
 
-/// Runs until both sides have ended, or names the side that failed. `saw` is told of every read.
+/// When a relay is over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    BothEnd,
+    BackendEnds,
+}
+
+/// An error names the side that failed. `saw` is told of every read.
 pub async fn relay(
     client: &mut (impl AsyncRead + AsyncWrite + Unpin),
     backend: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    until: Until,
     mut saw: impl FnMut(Side, usize),
 ) -> Result<(), Side> {
     let mut up = Direction::new(Side::Client, Side::Backend);
@@ -26,6 +34,9 @@ pub async fn relay(
     poll_fn(|cx| {
         // Down first, so that a backend's last words arrive even if writing to it then fails.
         let down = down.poll(cx, backend, client, &mut saw)?;
+        if until == Until::BackendEnds && down.is_ready() {
+            return down.map(Ok);
+        }
         ready!(up.poll(cx, client, backend, &mut saw))?;
         down.map(Ok)
     })
@@ -114,8 +125,11 @@ mod tests {
             backend.write_all(&heard).await?;
             backend.shutdown().await
         };
-        let (answer, echoed, relayed) =
-            tokio::join!(ask, echo, relay(&mut near, &mut far, |_, _| {}));
+        let (answer, echoed, relayed) = tokio::join!(
+            ask,
+            echo,
+            relay(&mut near, &mut far, Until::BothEnd, |_, _| {})
+        );
         echoed.unwrap();
         assert_eq!((answer.unwrap(), relayed), (question, Ok(())));
     }

@@ -107,7 +107,10 @@ impl Health {
     }
 
     pub fn is_settled(&self, settings: &Settings, now: Instant) -> bool {
+        let caught_up =
+            self.left.is_none() || now - self.since >= CATCH_UP.min(settings.return_after);
         self.state == State::Ready
+            && caught_up
             && self
                 .returned
                 .is_none_or(|at| now - at >= settings.return_after)
@@ -242,4 +245,6 @@ impl fmt::Display for State {
 /// Suspicion comes so quickly that one garbage collection or slow fsync can raise it.
 const HICCUP: Duration = Duration::from_secs(1);
 const HICCUP_GAP: Duration = Duration::from_secs(30);
+/// Even after a hiccup, clients do not return before its caches have had time to catch up.
+const CATCH_UP: Duration = Duration::from_secs(5);
 const FLAP_MEMORY: Duration = Duration::from_secs(300);

@@ -31,6 +31,8 @@ struct Probe {
     in_flight: bool,
     /// Since when probes have gone unanswered.
     owed_since: Option<Instant>,
+    /// The same, counting failures as no answer.
+    troubled_since: Option<Instant>,
     examined: bool,
     /// When the first of a run of prompt passes came, and when the last was asked for.
     passing: Option<(Instant, Instant)>,
@@ -77,6 +79,7 @@ impl Pulse {
             ..Canary::default()
         };
         (self.lagging, self.unserved_since, self.probe.passing) = (false, None, None);
+        self.probe.troubled_since = None;
     }
 
     /// Whether to send a probe now, given the least time between two.
@@ -86,6 +89,7 @@ impl Pulse {
             (self.probe.in_flight, self.probe.asked, self.probe.examined) =
                 (true, Some(now), false);
             self.probe.owed_since.get_or_insert(now);
+            self.probe.troubled_since.get_or_insert(now);
             self.silent_since.get_or_insert(now);
         }
         due
@@ -104,6 +108,9 @@ impl Pulse {
             _ => (extended(self.probe.passing), None),
         };
         self.probe.owed_since = None;
+        self.probe
+            .troubled_since
+            .take_if(|_| self.probe.failing.is_none());
         (self.silent_since, self.last_reply) = (None, Some(now));
     }
 
@@ -165,12 +172,15 @@ impl Pulse {
     /// that lost etcd looks to a proxy with no credentials, until its probe fails seconds later.
     pub fn is_stuck_beside(&self, other: &Self, now: Instant) -> bool {
         match (
-            self.probe.owed_since,
+            self.probe.troubled_since,
             self.unserved_since,
             other.probe.passing,
         ) {
-            (Some(owed), Some(unserved), Some((first, last))) => {
-                now - owed >= HUNG && first <= owed && last >= unserved + STALE_PASS
+            (Some(troubled), Some(unserved), Some((first, last))) => {
+                // A request left unanswered long before the probe hung does not date the fault.
+                let outlasts =
+                    last >= unserved + STALE_PASS && last + STALE_RESULT >= troubled + STALE_PASS;
+                now - troubled >= HUNG && first <= troubled && outlasts
             }
             _ => false,
         }

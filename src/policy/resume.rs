@@ -27,6 +27,8 @@ pub struct Resume {
     /// The deletions delivered at the cursor's version, and how many a new stream has yet to repeat.
     batch: u32,
     to_skip: u32,
+    /// Where the cursor was when the present stream took over. It was asked for a little earlier.
+    taken_over_at: Option<NonZeroU64>,
     opened: Instant,
     timeout: Option<Duration>,
     /// The backends that have turned down the present position.
@@ -93,6 +95,7 @@ impl Resume {
             expires: resource == "events",
             batch: 0,
             to_skip: 0,
+            taken_over_at: None,
             opened: now,
             timeout: seconds
                 .filter(|&s| s > 0)
@@ -156,9 +159,10 @@ impl Resume {
         ))
     }
 
-    /// A stream opened with [`Self::next_query`] takes over.
+    /// A stream opened with [`Self::next_query`] takes over. If there was a cursor, the old stream
+    /// may have been read on meanwhile, and what it delivered is not delivered again.
     pub fn continued(&mut self) {
-        self.to_skip = self.batch;
+        (self.taken_over_at, self.to_skip) = (self.cursor(), self.batch);
     }
 
     /// Whether the watch goes on after its stream ended. A `clean` end is the apiserver's timeout
@@ -225,8 +229,7 @@ impl Resume {
             Event::Bookmark { version, .. } => version,
         };
         let is_bookmark = matches!(event, Event::Bookmark { .. });
-        if self.to_skip > 0 && !is_bookmark && self.cursor() == Some(version) {
-            self.to_skip -= 1;
+        if !is_bookmark && self.is_repeat(version) {
             return Handling::Hide;
         }
 
@@ -254,8 +257,11 @@ impl Resume {
                     delivered: true,
                 };
             }
-            // A refreshed cursor may be ahead of this stream's bookmarks.
-            (Position::At(cursor), Event::Bookmark { .. }) if version <= cursor => {}
+            // After a refresh or a move, the cursor may be ahead of this stream.
+            (Position::At(cursor), Event::Bookmark { .. }) if version < cursor => {
+                return Handling::Hide;
+            }
+            (Position::At(cursor), Event::Bookmark { .. }) if version == cursor => {}
             _ => self.move_to(version, self.expires && matches!(event, Event::Deleted(_))),
         }
 
@@ -275,6 +281,15 @@ impl Resume {
             self.move_to(to, false);
         }
         applies
+    }
+
+    fn is_repeat(&mut self, version: NonZeroU64) -> bool {
+        if self.batch == 0 || self.cursor() != Some(version) {
+            return Some(version) <= self.taken_over_at;
+        }
+        let repeat = self.to_skip > 0;
+        self.to_skip -= u32::from(repeat);
+        repeat
     }
 
     fn move_to(&mut self, version: NonZeroU64, in_batch: bool) {

@@ -1,1 +1,198 @@
+//! Drives the real health, retry and resume logic against modelled apiservers, on a clock of its
+//! own. The models check the invariants at every step.
 
+mod prober;
+mod requests;
+mod scenarios;
+mod watcher;
+mod world;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use self::prober::Prober;
+use self::requests::Requests;
+use self::watcher::Watcher;
+use self::world::{Condition, Tick, World, ticks};
+use super::balance::{Floor, Need};
+use super::fleet::{Fleet, Observation, Pressure, TICK};
+use super::ids::BackendId;
+use super::settings::Settings;
+use crate::kube::version::Minor;
+
+const CLIENT_VERSION: Minor = Minor(34);
+
+/// What the models of the proxy's parts share.
+struct Shell {
+    world: World,
+    fleet: Fleet,
+    now: Instant,
+    /// The one client, which is a component.
+    need: Need,
+}
+
+struct Simulation {
+    shell: Shell,
+    prober: Prober,
+    requests: Requests,
+    watcher: Watcher,
+}
+
+impl Shell {
+    fn observe(&mut self, id: BackendId, observation: Observation) {
+        self.fleet.observe(id, observation, self.now);
+    }
+
+    /// Called whenever a client's request is about to reach a server.
+    fn check_destination(&self, id: BackendId) {
+        let server = self.world.server(id);
+        assert_ne!(
+            server.condition,
+            Condition::Starting,
+            "work reached a starting apiserver"
+        );
+        let allowed = server.version >= CLIENT_VERSION || self.fleet.local() == Some(id);
+        assert!(allowed, "a component reached an older apiserver");
+    }
+}
+
+impl Simulation {
+    /// Three ready servers, the first of them local.
+    fn new(seed: u64, settings: Settings) -> Self {
+        let now = Instant::now();
+        let fleet = Fleet::new(3, settings, seed, now);
+        let need = Need {
+            floor: Floor::Component(CLIENT_VERSION),
+            ..Need::default()
+        };
+        let mut shell = Shell {
+            world: World::new(seed),
+            fleet,
+            now,
+            need,
+        };
+        shell.observe(world::ids()[0], Observation::Local(true));
+        let mut simulation = Self {
+            shell,
+            prober: Prober::default(),
+            requests: Requests::new(now),
+            watcher: Watcher::default(),
+        };
+        simulation.run(ticks(200));
+        simulation
+    }
+
+    fn step(&mut self) {
+        let shell = &mut self.shell;
+        shell.now += TICK;
+        shell.world.step();
+        shell.fleet.tick(shell.now);
+        self.prober.step(shell);
+        self.requests.step(shell);
+        self.watcher.step(shell);
+    }
+
+    fn run(&mut self, count: Tick) {
+        (0..count).for_each(|_| self.step());
+    }
+}
+
+/// Runs `schedule` for each of many seeds, or for the one in `SEED`.
+fn for_many_seeds(schedule: fn(&mut Simulation, &mut fastrand::Rng)) {
+    let only = std::env::var("SEED")
+        .ok()
+        .map(|seed| seed.parse::<u64>().unwrap());
+    for seed in only.map_or(0..700, |seed| seed..seed + 1) {
+        let run = || {
+            schedule(
+                &mut Simulation::new(seed, Settings::default()),
+                &mut fastrand::Rng::with_seed(!seed),
+            )
+        };
+        assert!(
+            catch_unwind(AssertUnwindSafe(run)).is_ok(),
+            "to repeat this failure, set SEED={seed}"
+        );
+    }
+}
+
+fn any_fault(rng: &mut fastrand::Rng) -> Condition {
+    use Condition::*;
+    [Gone, Stopping, Frozen, Isolated, Slow][rng.usize(..5)]
+}
+
+#[test]
+fn no_mix_of_faults_breaks_an_invariant() {
+    for_many_seeds(|simulation, rng| {
+        simulation.shell.world.restarts_change_versions = rng.bool();
+        for _ in 0..8 {
+            let world = &mut simulation.shell.world;
+            match rng.u8(..10) {
+                0 => world.stall_etcd(ticks(rng.u32(200..5000))),
+                1 => world::ids()
+                    .into_iter()
+                    .for_each(|id| world.afflict(id, Condition::Gone, ticks(rng.u32(500..13_000)))),
+                _ => world.afflict(
+                    world::ids()[rng.usize(..3)],
+                    any_fault(rng),
+                    ticks(rng.u32(100..5000)),
+                ),
+            }
+            simulation.run(ticks(rng.u32(50..3000)));
+        }
+    });
+}
+
+#[test]
+fn one_fault_at_a_time_fails_no_read_and_keeps_the_lease() {
+    for_many_seeds(|simulation, rng| {
+        for _ in 0..2 {
+            simulation.run(ticks(rng.u32(50..1000)));
+            let shell = &mut simulation.shell;
+            let in_use = shell.need.current.unwrap_or(world::ids()[0]);
+            let length = ticks(rng.u32(100..5000));
+            shell.world.afflict(in_use, any_fault(rng), length);
+            simulation.run(length);
+            while !simulation.shell.world.is_whole() {
+                simulation.step();
+            }
+            simulation.run(ticks(1500));
+        }
+        assert_eq!(simulation.requests.failed_reads, 0);
+        assert!(
+            simulation.requests.slowest_repeatable <= ticks(1600),
+            "a read or an update hung"
+        );
+    });
+}
+
+#[test]
+fn a_fault_that_all_share_cuts_and_refuses_nothing() {
+    for_many_seeds(|simulation, rng| {
+        for _ in 0..2 {
+            let shell = &mut simulation.shell;
+            let length = ticks(rng.u32(200..6000));
+            match rng.u8(..5) {
+                0 => shell.now += Duration::from_secs(rng.u64(1..100)),
+                1 => shell.world.probes_refused_until = shell.world.tick + length,
+                2 => shell.world.probes_slow_until = shell.world.tick + length,
+                _ => shell.world.stall_etcd(length),
+            }
+            for _ in 0..length + ticks(rng.u32(1500..3000)) {
+                simulation.step();
+                let fleet = &simulation.shell.fleet;
+                for standing in fleet.ids().map(|id| fleet.standing(id)) {
+                    assert!(
+                        standing.rank.is_some()
+                            && !standing.condemned
+                            && standing.pressure < Pressure::Expel
+                    );
+                }
+            }
+        }
+        assert_eq!(
+            (simulation.requests.failures, simulation.watcher.ended),
+            (0, 0)
+        );
+    });
+}

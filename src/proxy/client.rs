@@ -130,7 +130,7 @@ impl Client {
         if now.as_secs() >= judgement.holds_until {
             *judgement = match identify(&self.chain, &self.gateway.client_cas, now) {
                 Ok((user, until)) => Judgement {
-                    user: Ok(user.map(Rc::new)),
+                    user: Ok(Some(Rc::new(user))),
                     holds_until: until,
                 },
                 Err(error) => Judgement {

@@ -73,7 +73,18 @@ pub async fn relocate(
                 exchange.longest_wait,
             ) = (excluded, false, Some(Duration::ZERO));
         }
-        let answer = exchange.fetch().await.map_err(|_| Stranded::default())?;
+        let overdue = async {
+            // Waiting out an outage is another matter: the client's requests are waiting too.
+            client
+                .cluster()
+                .until(|fleet| fleet.pick(&subscription.need()).is_some())
+                .await;
+            sleep(OPEN_TIMEOUT).await;
+        };
+        let answer = tokio::select! {
+            fetched = exchange.fetch() => fetched.map_err(|_| Stranded::default())?,
+            () = overdue => return Err(Stranded::default()),
+        };
         drop(pace);
         let (id, status) = (answer.origin.backend(), answer.head.status);
         if status == StatusCode::TOO_MANY_REQUESTS
@@ -106,6 +117,7 @@ pub async fn relocate(
 }
 
 const PROBATION: Duration = Duration::from_millis(100);
-/// Together under 2 s, since the client's cache stands still meanwhile.
+/// Each of these two waits stays under 2 s, since the client's cache may stand still meanwhile.
+const OPEN_TIMEOUT: Duration = Duration::from_millis(1800);
 const BUSY_PAUSE: Duration = Duration::from_millis(300);
 const MOST_ROUNDS: u32 = 4;

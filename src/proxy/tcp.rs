@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::Proxy;
-use crate::net::relay::{Side, relay};
+use crate::net::relay::{Side, Until, relay};
 use crate::net::socket;
 use crate::policy::balance::{Floor, Need};
 use crate::policy::fleet::{Observation, Pressure};
@@ -49,7 +49,7 @@ pub async fn serve(proxy: &'static Proxy, mut client: TcpStream) {
     };
     tokio::select! {
         biased;
-        relayed = relay(&mut client, &mut link.socket, saw) => {
+        relayed = relay(&mut client, &mut link.socket, Until::BothEnd, saw) => {
             if relayed == Err(Side::Backend) {
                 cluster.observe(id, Observation::Reset);
             }

@@ -10,7 +10,7 @@ use super::reply::Reply;
 use super::request::refuse;
 use crate::kube::request::Kind;
 use crate::kube::status::Reason;
-use crate::net::relay::{Side, relay};
+use crate::net::relay::{Side, Until, relay};
 use crate::policy::fleet::Pressure;
 
 /// `answer` is the backend's own 101. Without one, raw bytes from a client would be read as
@@ -52,7 +52,7 @@ pub async fn serve(
         }
     };
     tokio::select! {
-        _ = relay(&mut downstream, &mut upstream, saw) => {}
+        _ = relay(&mut downstream, &mut upstream, Until::BackendEnds, saw) => {}
         () = evicted => {}
     }
 }

@@ -171,7 +171,9 @@ impl Watch {
             Pause::Pressed => subscription.resume.borrow_mut().forget_refusals(),
         }
 
-        // The old stream is not read meanwhile, but it stays open to fall back on until it must go.
+        // The old stream goes on meanwhile, until it must go. With no cursor it has to wait, since
+        // the new one will start from the beginning.
+        let overlaps = subscription.resume.borrow().cursor().is_some();
         let mut relocation = pin!(relocate(&subscription, self.format, refusal));
         let outcome = loop {
             let expelled = cluster
@@ -180,11 +182,24 @@ impl Watch {
                 biased;
                 () = expelled, if self.stream.is_some() => self.stream = None,
                 outcome = &mut relocation => break outcome,
-                Gone = poll_fn(|cx| self.sink.poll_gone(cx)) => return false,
+                paused = poll_fn(|cx| match &mut self.stream {
+                    Some(old) if overlaps => poll_events(&subscription, old, &mut self.sink, cx),
+                    _ => self.sink.poll_gone(cx).map(Err),
+                }) => match paused {
+                    Ok(_) => self.stream = None,
+                    Err(Gone) => return false,
+                },
                 () = cluster.until(|_| cluster.is_stopping()) => return self.end(None).await,
             }
         };
-        match outcome {
+        let is_lost = subscription.resume.borrow().is_lost();
+        match outcome.and_then(|stream| {
+            if is_lost {
+                Err(Stranded::default())
+            } else {
+                Ok(stream)
+            }
+        }) {
             Ok(stream) => {
                 counters.watches_resumed.increment(1);
                 subscription.resume.borrow_mut().continued();

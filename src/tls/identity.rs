@@ -3,7 +3,7 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use http::HeaderValue;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use x509_parser::der_parser::asn1_rs::{BmpString, Tag};
+use x509_parser::der_parser::asn1_rs::Tag;
 use x509_parser::der_parser::oid;
 use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
 
@@ -14,6 +14,8 @@ use crate::kube::front_proxy::User;
 pub enum IdentityError {
     #[error(transparent)]
     Chain(#[from] ChainError),
+    #[error("has no common name")]
+    Nameless,
     #[error("has an empty or repeated UID")]
     BadUid,
     /// The apiserver would accept it, so a token must not stand in for it.
@@ -21,26 +23,24 @@ pub enum IdentityError {
     Unsendable,
 }
 
-/// The user, or `None` for a certificate with no name; and the Unix time until which that holds.
+/// The user, and the Unix time until which that holds.
 pub fn identify(
     chain: &[CertificateDer<'_>],
     roots: &[CertificateDer<'_>],
     now: UnixTime,
-) -> Result<(Option<User>, u64), IdentityError> {
+) -> Result<(User, u64), IdentityError> {
     let until = chain::verify(chain, roots, now)?;
     Ok((user_of(&chain[0])?, until))
 }
 
-fn user_of(leaf: &[u8]) -> Result<Option<User>, IdentityError> {
+fn user_of(leaf: &[u8]) -> Result<User, IdentityError> {
     let (_, certificate) = X509Certificate::from_der(leaf).map_err(|_| ChainError::Malformed)?;
     let subject = certificate.subject();
-    let Some(name) = subject
+    let name = subject
         .iter_common_name()
         .last()
-        .filter(|name| !name.as_slice().is_empty())
-    else {
-        return Ok(None);
-    };
+        .filter(|name| !name.as_slice().is_empty());
+    let name = name.ok_or(IdentityError::Nameless)?;
     let uid_attribute = oid!(1.3.6.1.4.1.57683.2);
     let uid = match subject.iter_by_oid(&uid_attribute).collect::<Vec<_>>()[..] {
         [] => None,
@@ -48,7 +48,7 @@ fn user_of(leaf: &[u8]) -> Result<Option<User>, IdentityError> {
         _ => return Err(IdentityError::BadUid),
     };
     let fingerprint = format!("X509SHA256={}", hex::encode(digest(&SHA256, leaf)));
-    Ok(Some(User {
+    Ok(User {
         name: header_value(name)?,
         groups: subject
             .iter_organization()
@@ -56,14 +56,22 @@ fn user_of(leaf: &[u8]) -> Result<Option<User>, IdentityError> {
             .collect::<Result<_, _>>()?,
         uid,
         credential_id: fingerprint.try_into().ok(),
-    }))
+    })
 }
 
 /// Servers drop an empty header, and trim the blanks around a value.
 fn header_value(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, IdentityError> {
     let value = attribute.attr_value();
     let text = match value.tag() {
-        Tag::BmpString => BmpString::try_from(value).ok().map(|text| text.string()),
+        Tag::BmpString => {
+            let units = value
+                .data
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&unit| u16::from_be_bytes(unit));
+            char::decode_utf16(units).collect::<Result<_, _>>().ok()
+        }
         // Go's versions disagree on what the upper half of this encoding means.
         Tag::T61String => str::from_utf8(value.data)
             .ok()
@@ -72,7 +80,7 @@ fn header_value(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, Id
         _ => attribute.as_str().ok().map(str::to_owned),
     };
     text.filter(|text| !text.is_empty() && text.trim_ascii() == text)
-        .and_then(|text| text.try_into().ok())
+        .and_then(|text| HeaderValue::from_bytes(text.as_bytes()).ok())
         .ok_or(IdentityError::Unsendable)
 }
 
@@ -82,7 +90,7 @@ mod tests {
 
     use super::*;
 
-    fn user(attributes: &[(DnType, DnValue)]) -> Result<Option<User>, IdentityError> {
+    fn user(attributes: &[(DnType, DnValue)]) -> Result<User, IdentityError> {
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
         for (kind, value) in attributes {
@@ -115,7 +123,7 @@ mod tests {
             groups,
             uid,
             credential_id,
-        } = user.unwrap().unwrap();
+        } = user.unwrap();
         assert_eq!(name.as_bytes(), "Zoë".as_bytes());
         assert_eq!(groups, ["a, b"]);
         assert_eq!(uid.unwrap(), "42");
@@ -123,10 +131,10 @@ mod tests {
     }
 
     #[test]
-    fn a_certificate_without_a_name_is_nobody() {
+    fn a_certificate_without_a_name_is_a_bad_one() {
         assert_eq!(
             user(&[(DnType::OrganizationName, "system:masters".into())]),
-            Ok(None)
+            Err(IdentityError::Nameless)
         );
     }
 

@@ -147,6 +147,29 @@ fn a_refresh_applies_only_to_the_cursor_that_it_started_from() {
 }
 
 #[test]
+fn what_the_old_stream_delivered_during_a_move_is_not_repeated() {
+    let mut watch = Watch::new("watch=1&resourceVersion=5&allowWatchBookmarks=true");
+    let events = [
+        Event::Added(version(6)),
+        bookmark(7, false),
+        Event::Deleted(version(8)),
+    ];
+    assert_eq!(
+        events.map(|event| watch.resume.handle(event)),
+        [Handling::Deliver; 3]
+    );
+    watch.resume.continued();
+    assert_eq!(
+        events.map(|event| watch.resume.handle(event)),
+        [Handling::Hide; 3]
+    );
+    assert_eq!(
+        watch.resume.handle(Event::Added(version(9))),
+        Handling::Deliver
+    );
+}
+
+#[test]
 fn a_cut_among_deletions_of_one_version_loses_and_repeats_none() {
     let mut watch = Watch::of("events", "", "watch=1&resourceVersion=5");
     let expiry = Event::Deleted(version(9));

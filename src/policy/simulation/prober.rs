@@ -1,0 +1,127 @@
+//! Answers the fleet's probes and canaries as the modelled servers would.
+
+use http::StatusCode;
+
+use super::Shell;
+use super::world::{Condition, Tick, ids, ticks};
+use crate::kube::readyz::Readyz;
+use crate::policy::fleet::{Observation, Output};
+use crate::policy::ids::BackendId;
+use crate::policy::readiness::Unreachable;
+
+#[derive(Default)]
+pub struct Prober {
+    lines: [Line; 3],
+    /// As in `tcp` mode without a kubeconfig, where the canary does not reach etcd.
+    pub anonymous: bool,
+    pub probes: u32,
+}
+
+#[derive(Default)]
+struct Line {
+    /// The process that the probe's connection leads to.
+    connected: Option<u32>,
+    probe: Option<Tick>,
+    canary: Option<Tick>,
+    /// Until when a stored failure of the etcd check is given out.
+    failed_until: Tick,
+}
+
+impl Prober {
+    pub fn step(&mut self, shell: &mut Shell) {
+        while let Some(output) = shell.fleet.poll_output() {
+            let earlier = match output {
+                Output::Probe(id) => {
+                    self.probes += 1;
+                    self.lines[id.index()].probe.replace(shell.world.tick)
+                }
+                Output::Canary(id) => self.lines[id.index()].canary.replace(shell.world.tick),
+                Output::Changed => None,
+            };
+            assert_eq!(
+                earlier, None,
+                "a question was asked while the last was open"
+            );
+        }
+        for id in ids() {
+            self.lines[id.index()].probe(id, shell);
+            self.lines[id.index()].canary(id, shell, self.anonymous);
+        }
+    }
+}
+
+impl Line {
+    fn probe(&mut self, id: BackendId, shell: &mut Shell) {
+        let (server, tick) = (shell.world.server(id), shell.world.tick);
+        let (condition, process, version, since) = (
+            server.condition,
+            server.process,
+            server.version,
+            server.since,
+        );
+        if self
+            .connected
+            .take_if(|known| *known != process || condition == Condition::Stopping)
+            .is_some()
+        {
+            shell.observe(id, Observation::ProbeConnectionLost);
+        }
+        let Some(asked) = self.probe else { return };
+        let fail = |check: &str| Some(Readyz::Fail(vec![check.to_owned()]));
+        let stall = &shell.world.etcd_stall;
+        let lost_etcd = [
+            (condition == Condition::Isolated).then_some(since),
+            stall.contains(&tick).then_some(stall.start),
+        ];
+        let answer = match (condition, lost_etcd.into_iter().flatten().min()) {
+            (Condition::Gone | Condition::Stopping, _) => {
+                shell.observe(id, Observation::Unreachable(Unreachable::Refused));
+                None
+            }
+            (Condition::Frozen, _) if tick - asked < ticks(6000) => return,
+            (Condition::Frozen, _) => None,
+            (Condition::Starting, _) => fail("poststarthook/rbac"),
+            _ if tick < shell.world.probes_refused_until => {
+                Some(Readyz::Refused(StatusCode::FORBIDDEN))
+            }
+            _ if tick < shell.world.probes_slow_until && tick - asked < ticks(3000) => return,
+            // A stored pass, from a check that another caller made.
+            (_, Some(lost))
+                if asked == tick && tick - lost < ticks(1000) && shell.world.rng.bool() =>
+            {
+                Some(Readyz::Pass)
+            }
+            // One or both of the two checks time out.
+            (_, Some(_)) if tick - asked < ticks(2000) * (1 + (asked & 1)) => return,
+            (_, Some(_)) => {
+                self.failed_until = tick + ticks(1000);
+                fail("etcd")
+            }
+            _ if tick < self.failed_until => fail("etcd"),
+            _ => Some(Readyz::Pass),
+        };
+        if answer.is_some() {
+            self.connected = Some(process);
+            if shell.fleet.may_have_restarted(id) {
+                shell.observe(id, Observation::Version(Some(version)));
+            }
+        }
+        self.probe = None;
+        shell.observe(id, Observation::Probed(answer));
+    }
+
+    fn canary(&mut self, id: BackendId, shell: &mut Shell, anonymous: bool) {
+        let Some(asked) = self.canary else { return };
+        let condition = shell.world.server(id).condition;
+        if asked == shell.world.tick && !matches!(condition, Condition::Frozen | Condition::Gone) {
+            // The handshake of a new connection.
+            shell.fleet.traffic(id).heard();
+        }
+        let answered = shell.world.works(id)
+            || anonymous && matches!(condition, Condition::Up | Condition::Isolated);
+        if answered || condition == Condition::Gone || shell.world.tick - asked >= ticks(1500) {
+            self.canary = None;
+            shell.observe(id, Observation::Canary { answered });
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Three apiservers on one etcd, and what can happen to them.
+
+use crate::kube::version::Minor;
+use crate::policy::fleet::TICK;
+use crate::policy::ids::BackendId;
+
+pub type Tick = u32;
+
+pub const fn ticks(milliseconds: u32) -> Tick {
+    milliseconds / TICK.as_millis() as u32
+}
+
+pub fn ids() -> [BackendId; 3] {
+    let mut ids = BackendId::all(3);
+    [(); 3].map(|()| ids.next().unwrap())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Up,
+    /// Its port is closed, but it finishes what it has. Then it is gone.
+    Stopping,
+    /// Then it starts.
+    Gone,
+    Starting,
+    Frozen,
+    /// It has lost etcd.
+    Isolated,
+    /// Its probes pass, but API calls hang.
+    Slow,
+}
+
+pub struct Server {
+    pub condition: Condition,
+    pub since: Tick,
+    until: Tick,
+    pub process: u32,
+    pub version: Minor,
+    /// The oldest cursor that it accepts.
+    pub floor: u64,
+}
+
+pub struct World {
+    pub tick: Tick,
+    pub rng: fastrand::Rng,
+    servers: [Server; 3],
+    pub revision: u64,
+    /// The revisions at which the watched resource changed.
+    pub changes: Vec<u64>,
+    pub etcd_stall: std::ops::Range<Tick>,
+    pub probes_refused_until: Tick,
+    pub probes_slow_until: Tick,
+    pub restarts_change_versions: bool,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let server = |()| Server {
+            condition: Condition::Up,
+            since: 0,
+            until: 0,
+            process: 0,
+            version: Minor(34),
+            floor: 1,
+        };
+        Self {
+            tick: 0,
+            rng: fastrand::Rng::with_seed(seed),
+            servers: [(); 3].map(server),
+            revision: 1,
+            changes: Vec::new(),
+            etcd_stall: 0..0,
+            probes_refused_until: 0,
+            probes_slow_until: 0,
+            restarts_change_versions: false,
+        }
+    }
+
+    pub fn server(&self, id: BackendId) -> &Server {
+        &self.servers[id.index()]
+    }
+
+    pub fn server_mut(&mut self, id: BackendId) -> &mut Server {
+        &mut self.servers[id.index()]
+    }
+
+    /// Whether a call that needs etcd can finish now.
+    pub fn works(&self, id: BackendId) -> bool {
+        matches!(
+            self.server(id).condition,
+            Condition::Up | Condition::Stopping
+        ) && !self.etcd_stall.contains(&self.tick)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.servers
+            .iter()
+            .all(|server| server.condition == Condition::Up)
+    }
+
+    /// Only a crash can befall a server that is not up.
+    pub fn afflict(&mut self, id: BackendId, condition: Condition, length: Tick) {
+        if self.server(id).condition == Condition::Up || condition == Condition::Gone {
+            self.enter(id, condition, length);
+        }
+    }
+
+    pub fn stall_etcd(&mut self, length: Tick) {
+        self.etcd_stall = self.tick..self.tick + length;
+    }
+
+    pub fn step(&mut self) {
+        self.tick += 1;
+        if !self.etcd_stall.contains(&self.tick) {
+            self.revision += 1;
+            if self.rng.u8(..4) == 0 {
+                self.changes.push(self.revision);
+            }
+        }
+        for id in ids() {
+            let next = match self.server(id).condition {
+                _ if self.tick < self.server(id).until => continue,
+                Condition::Up => continue,
+                Condition::Stopping => Condition::Gone,
+                Condition::Gone => Condition::Starting,
+                _ => Condition::Up,
+            };
+            // A restart can be quicker than the time between two probes.
+            let length = ticks(self.rng.u32(50..1500));
+            self.enter(id, next, length);
+        }
+    }
+
+    fn enter(&mut self, id: BackendId, condition: Condition, length: Tick) {
+        let server = &mut self.servers[id.index()];
+        (server.condition, server.since, server.until) = (condition, self.tick, self.tick + length);
+        match condition {
+            Condition::Gone => server.process += 1,
+            Condition::Starting if self.restarts_change_versions => {
+                (server.floor, server.version) = (self.revision, Minor(self.rng.u16(33..36)));
+            }
+            Condition::Starting => server.floor = self.revision,
+            _ => {}
+        }
+    }
+}
