@@ -1,0 +1,20 @@
+# All that apilane reads, for `identity.group = "apilane"` in place of system:masters.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: apilane, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: apilane}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: apilane}
+rules:
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: apilane}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: apilane}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: apilane}
