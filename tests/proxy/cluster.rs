@@ -1,0 +1,249 @@
+//! Three stand-in apiservers, and the proxy in front of them.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use apilane_kit::client::{Client, Response};
+use apilane_kit::pki::{Credential, Pki};
+use apilane_kit::proxy::Proxy;
+use apilane_kit::standin::{SERVED_BY, Seen, StandIn, Store};
+use apilane_kit::wait;
+use apilane_kit::watch::Watch;
+use serde_json::{Value, json};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_apilane");
+pub const PODS: &str = "/api/v1/namespaces/default/pods";
+
+/// Keys of the configuration file, and their values in TOML.
+pub type Config<'a> = &'a [(&'a str, &'a str)];
+
+/// Health reacts quickly, but no stall of a busy machine passes for a hang.
+const BASE: Config = &[
+    ("health.interval", "'100ms'"),
+    ("health.rise", "2"),
+    ("health.hold", "'100ms'"),
+    ("health.patience", "'30s'"),
+    ("health.down_after", "'60s'"),
+    ("health.dial_timeout", "'10s'"),
+];
+
+/// For tests in which a backend hangs.
+pub const IMPATIENT: Config = &[
+    ("health.patience", "'400ms'"),
+    ("health.down_after", "'1500ms'"),
+    ("health.dial_timeout", "'500ms'"),
+];
+
+/// For tests in which something only looks like a hang, and lasts longer than these.
+pub const WARY: Config = &[
+    ("health.patience", "'1s'"),
+    ("health.down_after", "'1200ms'"),
+];
+
+/// No second probe comes, so only real traffic can tell what happened.
+pub const RARE_PROBES: Config = &[
+    ("health.interval", "'60s'"),
+    ("health.rise", "1"),
+    ("health.hold", "'1ms'"),
+];
+
+pub const SHORT_OUTAGE_WAIT: Config = &[("failover.outage_wait", "'300ms'")];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Tcp,
+    Http,
+}
+
+/// `a` is the local backend.
+pub struct Cluster {
+    pub a: StandIn,
+    pub b: StandIn,
+    pub c: StandIn,
+    pub store: Store,
+    pub pki: Pki,
+}
+
+impl Cluster {
+    pub fn start() -> Self {
+        let (pki, store) = (Pki::generate(), Store::default());
+        let [a, b, c] = [(); 3].map(|()| StandIn::start(&pki, &store));
+        Self {
+            a,
+            b,
+            c,
+            store,
+            pki,
+        }
+    }
+
+    /// A cluster, a proxy that has found it ready, and that proxy's client.
+    pub async fn behind(mode: Mode, config: Config<'_>) -> (Self, Proxy, Client) {
+        let cluster = Self::start();
+        let proxy = cluster.proxy(mode, config).await;
+        let client = cluster.client(&proxy);
+        (cluster, proxy, client)
+    }
+
+    /// Returns once the proxy can use all three.
+    pub async fn proxy(&self, mode: Mode, config: Config<'_>) -> Proxy {
+        let proxy = self.launch_proxy(mode, config).await;
+        for server in self.all() {
+            proxy.wait_for_state(server.address(), "ready").await;
+            if mode == Mode::Http {
+                proxy.wait_for_front_proxy(server.address()).await;
+            }
+        }
+        proxy
+    }
+
+    /// Returns as soon as the proxy listens.
+    pub async fn launch_proxy(&self, mode: Mode, config: Config<'_>) -> Proxy {
+        let mode = format!("'{mode:?}'").to_lowercase();
+        let backends = format!(
+            "{:?}",
+            self.all().map(|server| server.address().to_string())
+        );
+        let pki_dir = format!("{:?}", self.pki.dir());
+        let own = [
+            ("mode", &*mode),
+            ("backends", &backends),
+            ("tls.pki_dir", &pki_dir),
+        ];
+        let keys: BTreeMap<_, _> = [BASE, &own, config].concat().into_iter().collect();
+        let lines = keys.iter().map(|(key, value)| format!("{key} = {value}\n"));
+        Proxy::start(PROGRAM, &lines.collect::<String>(), &[]).await
+    }
+
+    /// The user `alice`, by certificate.
+    pub fn client(&self, proxy: &Proxy) -> Client {
+        self.client_of(proxy.address())
+    }
+
+    pub fn client_of(&self, address: SocketAddr) -> Client {
+        Client::new(address, &self.pki).certificate(&self.pki.ca.client("alice", &["team"]))
+    }
+
+    pub fn anonymous(&self, proxy: &Proxy) -> Client {
+        Client::new(proxy.address(), &self.pki)
+    }
+
+    pub fn all(&self) -> [&StandIn; 3] {
+        [&self.a, &self.b, &self.c]
+    }
+
+    pub fn all_mut(&mut self) -> [&mut StandIn; 3] {
+        [&mut self.a, &mut self.b, &mut self.c]
+    }
+
+    pub fn kill_all(&mut self) {
+        self.all_mut().into_iter().for_each(StandIn::kill);
+    }
+
+    /// Clients' requests with `fragment`: first `a`'s, then `b`'s, then `c`'s.
+    pub fn seen(&self, fragment: &str) -> Vec<Arc<Seen>> {
+        self.all()
+            .iter()
+            .flat_map(|server| server.seen(fragment))
+            .collect()
+    }
+
+    /// The path of a watch on pods from now on.
+    pub fn watch_path(&self) -> String {
+        format!(
+            "{PODS}?watch=true&resourceVersion={}",
+            self.store.revision()
+        )
+    }
+
+    pub async fn watch(&self, client: &Client) -> Watch {
+        Watch::open(client, &self.watch_path()).await
+    }
+
+    /// Changes a pod, and checks that this is the next thing that `watch` reports.
+    pub async fn expect_alive(&self, watch: &mut Watch) {
+        watch.expect(self.store.touch("pods", "web")).await;
+    }
+
+    /// Writes a kubeconfig and returns its path, in TOML.
+    pub fn kubeconfig(&self, server: SocketAddr, user: &Credential) -> String {
+        let (cert, key) = self.pki.write("kubeconfig-user", user);
+        let ca = self.pki.path("ca.crt");
+        let text = format!(
+            "apiVersion: v1\nkind: Config\ncurrent-context: main\n\
+             contexts:\n- name: main\n  context: {{cluster: home, user: me}}\n\
+             clusters:\n- name: home\n  cluster:\n    server: https://{server}\n    \
+             certificate-authority: {ca:?}\n\
+             users:\n- name: me\n  user:\n    client-certificate: {cert:?}\n    \
+             client-key: {key:?}\n"
+        );
+        let path = self.pki.path("kubeconfig");
+        std::fs::write(&path, text).unwrap();
+        format!("{path:?}")
+    }
+}
+
+/// A GET that must get some answer.
+pub async fn get(client: &Client, path: &str) -> Response {
+    wait::within(path, wait::DEADLINE, client.get(path))
+        .await
+        .unwrap()
+}
+
+/// A POST that must get some answer.
+pub async fn create(client: &Client, name: &str) -> Response {
+    let answer = wait::within(name, wait::DEADLINE, client.post(PODS, &named(name))).await;
+    answer.unwrap()
+}
+
+/// Which stand-in answers this client's next read, which must succeed.
+pub async fn served_by(client: &Client) -> SocketAddr {
+    let response = get(client, PODS).await;
+    assert_eq!(response.status, 200, "{response:?}");
+    response.header(SERVED_BY).unwrap().parse().unwrap()
+}
+
+pub fn named(name: &str) -> Value {
+    json!({ "metadata": { "name": name } })
+}
+
+/// Checks that this is a `Status` that no client resends, and returns its message.
+#[track_caller]
+pub fn expect_final_status(response: &Response, code: u16) -> String {
+    assert_eq!(response.status, code, "{response:?}");
+    assert_eq!(response.header("retry-after"), None);
+    assert_eq!(response.header("content-type"), Some("application/json"));
+    let status = response.json();
+    assert_eq!(status["kind"], "Status");
+    assert_eq!(status["apiVersion"], "v1");
+    assert_eq!(status["status"], "Failure");
+    assert_eq!(status["code"], code);
+    status["message"].as_str().unwrap().to_owned()
+}
+
+/// How often `server` has entered `state`.
+pub async fn times_in(proxy: &Proxy, server: &StandIn, state: &str) -> f64 {
+    let labels = [
+        ("backend", &*server.address().to_string()),
+        ("state", state),
+    ];
+    proxy
+        .metric("apilane_backend_transitions_total", &labels)
+        .await
+}
+
+/// Waits until `server` has received `count` more probes, so the proxy has judged all but the last.
+pub async fn more_probes(server: &StandIn, count: usize) {
+    let probes = || server.seen_own("/readyz").len();
+    let wanted = probes() + count;
+    wait::until("more probes", async || probes() >= wanted).await;
+}
+
+/// Restarts `server`, and waits until the proxy has seen it go and return.
+pub async fn restart(proxy: &Proxy, server: &mut StandIn) {
+    server.kill();
+    proxy.wait_for_state(server.address(), "down").await;
+    server.restart();
+    proxy.wait_for_state(server.address(), "ready").await;
+}

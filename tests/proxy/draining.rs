@@ -1,0 +1,138 @@
+//! An apiserver that stops gracefully.
+
+use std::time::{Duration, Instant};
+
+use apilane_kit::standin::{Answer, Fault, Shutdown};
+use apilane_kit::wait;
+use tokio::sync::oneshot;
+
+use crate::cluster::{Cluster, Mode, RARE_PROBES, create, served_by};
+use crate::traffic::Traffic;
+
+in_both_modes!(
+    a_terminating_apiserver_gets_no_new_connections,
+    a_closed_port_cuts_nothing_that_is_open,
+);
+
+/// An outside load balancer can target apilane, and needs no long shutdown delay then.
+async fn a_terminating_apiserver_gets_no_new_connections(mode: Mode) {
+    let (cluster, proxy, client) = Cluster::behind(mode, &[]).await;
+    let dials = Traffic::dials(&client).await;
+    cluster.a.set(|a| a.failing = vec!["shutdown"]);
+    proxy.wait_for_state(cluster.a.address(), "draining").await;
+    for _ in 0..5 {
+        assert_ne!(served_by(&client.reconnected()).await, cluster.a.address());
+    }
+    dials.expect_no_failure().await;
+}
+
+async fn a_closed_port_cuts_nothing_that_is_open(mode: Mode) {
+    let (cluster, proxy, client) = Cluster::behind(mode, &[]).await;
+    let (release, held) = oneshot::channel();
+    cluster.a.once("POST", Fault::Hold(held));
+    let writer = client.reconnected();
+    let write = tokio::spawn(async move { create(&writer, "slow").await });
+    wait::until("the write arrives", async || {
+        !cluster.seen("POST").is_empty()
+    })
+    .await;
+
+    cluster.a.shut_down(Shutdown::ClosePort);
+    assert_ne!(served_by(&client).await, cluster.a.address());
+    proxy.wait_for_state(cluster.a.address(), "draining").await;
+    release.send(()).unwrap();
+    assert_eq!(write.await.unwrap().status, 201);
+    assert_eq!(cluster.seen("POST").len(), 1);
+}
+
+#[tokio::test]
+async fn one_shutdown_answer_stops_new_work_without_a_probe() {
+    for answer in [Answer::shutting_down_503(), Answer::shutting_down_429()] {
+        let (cluster, _proxy, client) = Cluster::behind(Mode::Http, RARE_PROBES).await;
+        // So that a probe which the answer triggers cannot settle the matter.
+        cluster.a.set(|a| a.probe_delay = Duration::from_secs(60));
+        cluster.a.once("POST", Fault::Answer(answer));
+        assert_eq!(create(&client, "web").await.status, 201);
+        assert_ne!(served_by(&client.reconnected()).await, cluster.a.address());
+    }
+}
+
+/// <https://github.com/kubernetes/kubernetes/issues/131052>
+#[tokio::test]
+async fn watches_leave_gradually_so_that_the_apiserver_can_exit() {
+    let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    let mut watches = Vec::new();
+    for _ in 0..200 {
+        watches.push(cluster.watch(&client).await);
+    }
+    let (release, held) = oneshot::channel();
+    cluster.a.once("POST", Fault::Hold(held));
+    let write = tokio::spawn(async move { create(&client, "slow").await });
+    wait::until("the write arrives", async || {
+        !cluster.seen("POST").is_empty()
+    })
+    .await;
+
+    cluster.a.shut_down(Shutdown::ClosePort);
+    let mut revisions = Vec::new();
+    wait::until("the watches have left", async || {
+        revisions.push(cluster.store.touch("pods", "web"));
+        cluster.a.watches() == 0
+    })
+    .await;
+    release.send(()).unwrap();
+    assert_eq!(write.await.unwrap().status, 201);
+    revisions.push(cluster.store.revision());
+    wait::until("nothing keeps it alive", async || {
+        cluster.a.connections() == 0
+    })
+    .await;
+
+    for watch in &mut watches {
+        for revision in &revisions {
+            watch.expect(*revision).await;
+        }
+    }
+    let moves = [cluster.b.seen("watch=true"), cluster.c.seen("watch=true")].concat();
+    let times = || moves.iter().map(|seen| seen.at);
+    let span = times().max().unwrap() - times().min().unwrap();
+    assert!(
+        span > Duration::from_millis(150),
+        "all moved within {span:?}"
+    );
+}
+
+#[tokio::test]
+async fn no_request_fails_in_either_kind_of_shutdown() {
+    for how in [Shutdown::ClosePort, Shutdown::RetryAfter] {
+        let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+        let reads = Traffic::reads(&client).await;
+        let mut watch = cluster.watch(&client).await;
+        cluster.a.shut_down(how);
+        for name in ["one", "two", "three"] {
+            assert_eq!(create(&client, name).await.status, 201);
+            watch.expect(cluster.store.revision()).await;
+        }
+        wait::until("the watch has left", async || cluster.a.watches() == 0).await;
+        cluster.a.kill();
+        cluster.expect_alive(&mut watch).await;
+        reads.expect_no_failure().await;
+    }
+}
+
+#[tokio::test]
+async fn tcp_mode_closes_what_is_left_after_its_delay() {
+    let (cluster, _proxy, client) =
+        Cluster::behind(Mode::Tcp, &[("failover.close_draining_after", "'700ms'")]).await;
+    let mut watch = cluster.watch(&client).await;
+    let began = Instant::now();
+    cluster.a.shut_down(Shutdown::ClosePort);
+
+    let end = wait::within("the connection closes", wait::DEADLINE, watch.next()).await;
+    assert!(end.is_err(), "{end:?}");
+    assert!(began.elapsed() >= Duration::from_millis(700));
+    wait::until("nothing keeps it alive", async || {
+        cluster.a.connections() == 0
+    })
+    .await;
+}

@@ -1,0 +1,39 @@
+//! The real program between real clients and stand-in apiservers, seen only from outside.
+
+/// Makes two tests of an `async fn(Mode)`.
+macro_rules! in_both_modes {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[tokio::test]
+            async fn tcp() {
+                super::$name(crate::cluster::Mode::Tcp).await;
+            }
+
+            #[tokio::test]
+            async fn http() {
+                super::$name(crate::cluster::Mode::Http).await;
+            }
+        }
+    )+};
+}
+
+mod cluster;
+mod traffic;
+
+mod admin;
+mod aggregated;
+mod balance;
+mod command_line;
+mod controls;
+mod draining;
+mod hangs;
+mod health;
+mod identity;
+mod outage;
+mod quiet_watches;
+mod replay;
+mod skew;
+mod streams;
+mod tunnels;
+mod watch_ends;
+mod watch_moves;
