@@ -136,8 +136,8 @@ impl Watcher {
         let mut last_call = Box::pin(sleep(self.lifetime.saturating_sub(Duration::from_secs(2))));
         let mut last_call_due = self.lifetime > Duration::from_secs(2);
         let (mut scanned, mut delivered) = (start, start);
+        let mut commands = self.life.bookmarks.subscribe();
         loop {
-            let commanded = self.life.bookmarks.notified();
             let stuck_at = settings.borrow().cache_stuck_at;
             let visible = stuck_at.unwrap_or_else(|| shared.store.revision());
             for (kind, object) in shared.store.changes(&self.resource, scanned, visible) {
@@ -149,7 +149,14 @@ impl Watcher {
                 biased;
                 _ = writes.changed() => continue,
                 _ = settings.changed() => continue,
-                () = commanded => scanned,
+                _ = commands.changed() => {
+                    // A write that came before the command is scanned first.
+                    if writes.has_changed().unwrap() {
+                        commands.mark_changed();
+                        continue;
+                    }
+                    scanned
+                }
                 () = &mut last_call, if last_call_due => {
                     last_call_due = false;
                     let known = self.life.caches.lock().unwrap()[&self.resource].known;

@@ -163,7 +163,7 @@ impl StandIn {
 
     /// Sends a bookmark, now, on each watch that allows them.
     pub fn send_bookmarks(&self) {
-        self.running().life.bookmarks.notify_waiters();
+        self.running().life.bookmarks.send_replace(());
     }
 
     /// Open watches, apart from those that apilane makes for itself.
@@ -240,7 +240,7 @@ struct Life {
     born_at_revision: u64,
     caches: Mutex<HashMap<String, events::Cache>>,
     shutdown: watch::Sender<Option<Shutdown>>,
-    bookmarks: Notify,
+    bookmarks: watch::Sender<()>,
 }
 
 impl Life {
@@ -269,7 +269,7 @@ impl Running {
             shared,
             caches: Mutex::default(),
             shutdown: watch::Sender::default(),
-            bookmarks: Notify::new(),
+            bookmarks: watch::Sender::default(),
         });
         let serve = serve::accept(listener.try_clone().unwrap().into(), life.clone());
         let pause = Arc::new(Notify::new());
