@@ -121,6 +121,28 @@ async fn no_request_fails_in_either_kind_of_shutdown() {
 }
 
 #[tokio::test]
+async fn a_watch_stays_on_a_draining_backend_until_another_has_taken_it() {
+    let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    let mut watch = cluster.watch(&client).await;
+    let releases = [&cluster.b, &cluster.c].map(|server| {
+        let (release, held) = oneshot::channel();
+        server.once("watch=true", Fault::Hold(held));
+        release
+    });
+    cluster.a.shut_down(Shutdown::ClosePort);
+    wait::until("the move begins", async || {
+        cluster.seen("watch=true").len() > 1
+    })
+    .await;
+
+    // The new stream starts before this event, and must not repeat it.
+    cluster.expect_alive(&mut watch).await;
+    drop(releases);
+    wait::until("the watch has left", async || cluster.a.watches() == 0).await;
+    cluster.expect_alive(&mut watch).await;
+}
+
+#[tokio::test]
 async fn tcp_mode_closes_what_is_left_after_its_delay() {
     let (cluster, _proxy, client) =
         Cluster::behind(Mode::Tcp, &[("failover.close_draining_after", "'700ms'")]).await;

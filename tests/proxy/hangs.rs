@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use apilane_kit::process::Signal;
-use apilane_kit::standin::{Fault, StandIn};
+use apilane_kit::standin::{Fault, SERVED_BY, StandIn};
 use apilane_kit::wait;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use crate::cluster::{
-    Cluster, IMPATIENT, Mode, WARY, create, expect_final_status, more_probes, named, served_by,
+    Cluster, IMPATIENT, Mode, PODS, WARY, create, expect_final_status, get, more_probes, named,
+    served_by,
 };
 use crate::traffic::{LEASE, Traffic};
 
@@ -160,6 +161,21 @@ async fn reads_are_hedged_and_writes_stay_away_long_before_a_backend_is_down() {
         .wait_for_metric("apilane_retries_total", &[("reason", "hedge")], 1.0)
         .await;
     assert_eq!(create(&client.reconnected(), "web").await.status, 201);
+}
+
+#[tokio::test]
+async fn a_client_moves_with_its_hedged_read_from_the_cache() {
+    let (cluster, proxy, client) =
+        Cluster::behind(Mode::Http, &[("health.patience", "'400ms'")]).await;
+    served_by(&client).await;
+    cluster.a.freeze();
+    let list = get(&client, &format!("{PODS}?resourceVersion=0")).await;
+    cluster.a.thaw();
+    proxy.wait_for_state(cluster.a.address(), "ready").await;
+    assert_eq!(
+        list.header(SERVED_BY).unwrap(),
+        served_by(&client).await.to_string()
+    );
 }
 
 #[tokio::test]

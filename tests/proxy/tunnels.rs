@@ -57,7 +57,10 @@ pub async fn expect_echo(tunnel: &mut TokioIo<Upgraded>) {
     assert_eq!(&echo, b"ping");
 }
 
-in_both_modes!(half_close_loses_no_byte,);
+in_both_modes!(
+    half_close_loses_no_byte,
+    a_tunnel_closes_when_its_apiserver_dies
+);
 
 #[tokio::test]
 async fn an_upgrade_carries_its_senders_identity_and_no_other() {
@@ -165,4 +168,17 @@ async fn half_close_loses_no_byte(mode: Mode) {
         received.len(),
         sent.len()
     );
+}
+
+async fn a_tunnel_closes_when_its_apiserver_dies(mode: Mode) {
+    let (mut cluster, proxy, client) = Cluster::behind(mode, &[]).await;
+    let mut tunnel = open_tunnel(&client, WEBSOCKET).await;
+    expect_echo(&mut tunnel).await;
+    cluster.a.kill();
+    let end = wait::within("the end", wait::DEADLINE, tunnel.read_u8()).await;
+    assert!(end.is_err());
+    // The client has not closed its side.
+    proxy
+        .wait_for_metric("apilane_backend_active", &[], 0.0)
+        .await;
 }
