@@ -1,0 +1,208 @@
+//! Three backends with canned answers. A real apiserver would use up the machine long before a
+//! proxy does.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::{fs, future, thread};
+
+use apilane_kit::Error;
+use apilane_kit::pki::Pki;
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{Request, Response, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use percent_encoding::percent_decode_str;
+use serde_json::json;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+
+use crate::feed::{Events, Feed};
+use crate::payload::{self, COLLECTION, LIST, OBJECT};
+use crate::tls;
+
+const VERSION: &str = r#"{"major":"1","minor":"34","gitVersion":"v1.34.3"}"#;
+const API_SERVICES: &str = r#"{"kind":"APIServiceList","items":[{"spec":{"version":"v1"}}]}"#;
+const AUTHENTICATION: &str =
+    "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+const STREAMS_PER_CONNECTION: u32 = 100;
+
+pub struct Origin {
+    pub backends: [SocketAddr; 3],
+    pub feed: Arc<Feed>,
+}
+
+impl Origin {
+    /// Serves from a thread of its own until the program ends.
+    pub fn start(pki: &Pki) -> Self {
+        let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let backends = listeners
+            .each_ref()
+            .map(|listener| listener.local_addr().unwrap());
+        let feed = Arc::new(Feed::new());
+        let server = Arc::new(Server {
+            tls: tls::acceptor(pki),
+            authentication: authentication_config_map(pki),
+            feed: feed.clone(),
+        });
+        thread::spawn(move || run(server, listeners));
+        Self { backends, feed }
+    }
+}
+
+struct Server {
+    tls: TlsAcceptor,
+    authentication: Bytes,
+    feed: Arc<Feed>,
+}
+
+type Answer = Response<Either<Full<Bytes>, Events>>;
+
+#[tokio::main(flavor = "current_thread")]
+async fn run(server: Arc<Server>, listeners: [TcpListener; 3]) {
+    for listener in listeners {
+        listener.set_nonblocking(true).unwrap();
+        let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+        let server = server.clone();
+        tokio::spawn(async move {
+            loop {
+                let (socket, _) = listener.accept().await.expect("the origin accepts");
+                // Health checks hang up rudely. A failure that matters reaches a client.
+                tokio::spawn(server.clone().serve(socket));
+            }
+        });
+    }
+    future::pending().await
+}
+
+impl Server {
+    async fn serve(self: Arc<Self>, socket: TcpStream) -> Result<(), Error> {
+        socket.set_nodelay(true)?;
+        let stream = self.tls.accept(socket).await?;
+        let (_, session) = stream.get_ref();
+        let is_http2 = session.alpn_protocol() == Some(b"h2");
+        let has_certificate = session.peer_certificates().is_some();
+        let service = service_fn(|request| {
+            future::ready(Ok::<_, Infallible>(self.answer(&request, has_certificate)))
+        });
+        if is_http2 {
+            let mut http2 = http2::Builder::new(TokioExecutor::new());
+            http2.max_concurrent_streams(STREAMS_PER_CONNECTION);
+            http2
+                .serve_connection(TokioIo::new(stream), service)
+                .await?;
+        } else {
+            http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service)
+                .await?;
+        }
+        Ok(())
+    }
+
+    fn answer(&self, request: &Request<Incoming>, has_certificate: bool) -> Answer {
+        let authenticated = has_certificate || request.headers().contains_key(AUTHORIZATION);
+        match request.uri().path() {
+            "/readyz" => whole(StatusCode::OK, "ok"),
+            "/version" => whole(StatusCode::OK, VERSION),
+            _ if !authenticated => whole(StatusCode::UNAUTHORIZED, ""),
+            path if path == OBJECT.path => whole(StatusCode::OK, OBJECT.body.clone()),
+            COLLECTION => self.list_or_watch(request),
+            AUTHENTICATION => whole(StatusCode::OK, self.authentication.clone()),
+            "/apis/apiregistration.k8s.io/v1/apiservices" => whole(StatusCode::OK, API_SERVICES),
+            "/apis/authentication.k8s.io/v1/selfsubjectreviews" => review(request),
+            _ => whole(StatusCode::NOT_FOUND, ""),
+        }
+    }
+
+    fn list_or_watch(&self, request: &Request<Incoming>) -> Answer {
+        let parameter = |name: &str| {
+            let mut pairs = request.uri().query()?.split('&');
+            pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        };
+        let number = |name| parameter(name).and_then(|value| value.parse::<u64>().ok());
+        if parameter("watch").is_some() {
+            let version = number("resourceVersion").unwrap_or_else(|| self.feed.version());
+            // An apiserver sends a bookmark 2 s before the end, so a short watch gets one soon.
+            let is_short = number("timeoutSeconds").is_some_and(|seconds| seconds <= 5);
+            let with_bookmark = is_short && parameter("allowWatchBookmarks").is_some();
+            json_answer(
+                StatusCode::OK,
+                Either::Right(self.feed.watch(version, with_bookmark)),
+            )
+        } else if parameter("limit").is_some() {
+            whole(StatusCode::OK, payload::list(self.feed.version(), 1))
+        } else {
+            whole(StatusCode::OK, LIST.body.clone())
+        }
+    }
+}
+
+fn review(request: &Request<Incoming>) -> Answer {
+    let values = |name: &str| {
+        let lines = request.headers().get_all(name).iter();
+        lines
+            .filter_map(|line| line.to_str().ok())
+            .collect::<Vec<_>>()
+    };
+    let extras = request.headers().keys().filter_map(|name| {
+        let key = percent_decode_str(name.as_str().strip_prefix("x-remote-extra-")?);
+        Some((key.decode_utf8_lossy(), values(name.as_str())))
+    });
+    let review = json!({
+        "kind": "SelfSubjectReview",
+        "apiVersion": "authentication.k8s.io/v1",
+        "status": {"userInfo": {
+            "username": values("x-remote-user").first(),
+            "groups": values("x-remote-group"),
+            "extra": extras.collect::<BTreeMap<_, _>>(),
+        }},
+    });
+    whole(StatusCode::CREATED, review.to_string())
+}
+
+fn authentication_config_map(pki: &Pki) -> Bytes {
+    let read = |file| fs::read_to_string(pki.path(file)).unwrap();
+    let config_map = json!({
+        "kind": "ConfigMap",
+        "apiVersion": "v1",
+        "metadata": {"name": "extension-apiserver-authentication", "resourceVersion": "1"},
+        "data": {
+            "client-ca-file": read("ca.crt"),
+            "requestheader-client-ca-file": read("front-proxy-ca.crt"),
+            "requestheader-allowed-names": r#"["front-proxy-client"]"#,
+            "requestheader-username-headers": r#"["X-Remote-User"]"#,
+            "requestheader-group-headers": r#"["X-Remote-Group"]"#,
+            "requestheader-extra-headers-prefix": r#"["X-Remote-Extra-"]"#,
+        },
+    });
+    config_map.to_string().into()
+}
+
+fn whole(status: StatusCode, body: impl Into<Bytes>) -> Answer {
+    json_answer(status, Either::Left(Full::new(body.into())))
+}
+
+/// With the headers that an apiserver sends. The audit ID is new each time, so a proxy cannot get
+/// it from its header table.
+fn json_answer(status: StatusCode, body: Either<Full<Bytes>, Events>) -> Answer {
+    Response::builder()
+        .status(status)
+        .header("audit-id", format!("{:036x}", fastrand::u128(..)))
+        .header("cache-control", "no-cache, private")
+        .header(CONTENT_TYPE, "application/json")
+        .header(
+            "x-kubernetes-pf-flowschema-uid",
+            "6f1c2a9e-3b7d-4e58-a0c4-91d2e8b5f37a",
+        )
+        .header(
+            "x-kubernetes-pf-prioritylevel-uid",
+            "c84e0d17-52fa-4b96-8e3d-7a60f9b1c245",
+        )
+        .body(body)
+        .unwrap()
+}

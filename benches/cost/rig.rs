@@ -1,0 +1,45 @@
+//! The origin and its users, and a front set up between them.
+
+use apilane_kit::pki::Pki;
+use apilane_kit::wait;
+
+use crate::client::User;
+use crate::common::front::{Front, Running};
+use crate::meter::Meter;
+use crate::origin::Origin;
+use crate::payload::OBJECT;
+
+pub struct Rig {
+    pub origin: Origin,
+    pub certificate: User,
+    pub token: User,
+    pki: Pki,
+}
+
+impl Rig {
+    pub fn start() -> Self {
+        let pki = Pki::generate();
+        Self {
+            origin: Origin::start(&pki),
+            certificate: User::with_certificate(&pki),
+            token: User::with_token(&pki),
+            pki,
+        }
+    }
+
+    /// A new process that has served both users, so that its code is in memory.
+    pub async fn mount(&self, front: Front) -> Mounted {
+        let running = front.start(self.pki.dir(), self.origin.backends).await;
+        for user in [&self.certificate, &self.token] {
+            let get = async || user.connect(running.address()).await?.get(&OBJECT).await;
+            wait::until(&format!("{front} serves"), async || get().await.is_ok()).await;
+        }
+        let meter = Meter::new(running.process().expect("a front with a process").id());
+        Mounted { running, meter }
+    }
+}
+
+pub struct Mounted {
+    pub running: Running,
+    pub meter: Meter,
+}

@@ -1,0 +1,119 @@
+//! The drill's tables: each run, then each front over all faults.
+
+use crate::common::front::Front;
+use crate::common::markdown::print_table;
+use crate::common::name_of;
+use crate::fault::Fault;
+use crate::witness::Tally;
+
+pub struct Run {
+    pub front: Front,
+    pub fault: Fault,
+    pub tally: Tally,
+}
+
+impl Run {
+    /// One line with what is not zero, to show progress.
+    pub fn summary(&self) -> String {
+        let figures = COLUMNS
+            .iter()
+            .map(|column| (column, (column.read)(&self.tally)));
+        let noticed = figures
+            .filter(|(_, value)| *value > 0)
+            .map(|(column, value)| {
+                format!("; {} {}", column.title.to_lowercase(), column.show(value))
+            });
+        let Tally { reads, writes, .. } = self.tally;
+        format!(
+            "{reads} reads, {writes} writes{}",
+            noticed.collect::<String>()
+        )
+    }
+}
+
+pub fn print(fronts: &[Front], runs: &[Run]) {
+    let each_run = runs.iter().map(|run| {
+        let label = format!("{}, {}", name_of(run.fault), run.front);
+        row(label, |column| column.show((column.read)(&run.tally)))
+    });
+    print_table(&header("Fault and front"), &each_run.collect::<Vec<_>>());
+
+    println!(
+        "\nOver all faults. The two times leave out `etcd` and `outage`, where waiting is right."
+    );
+    let each_front = fronts.iter().map(|&front| {
+        let own = runs.iter().filter(|run| run.front == front);
+        row(front.to_string(), |column| column.overall(own.clone()))
+    });
+    print_table(&header("Front"), &each_front.collect::<Vec<_>>());
+}
+
+const COLUMNS: [Column; 10] = [
+    Column::count("Leaderships lost", |tally| tally.leaderships_lost),
+    Column::count("Writes doubled", |tally| tally.writes_doubled),
+    Column::count("Writes lost", |tally| tally.writes_lost),
+    Column::count("Events missed or repeated", |tally| tally.events_wrong),
+    Column::count("Failed reads", |tally| tally.reads_failed),
+    Column::count("Failed writes", |tally| tally.writes_failed),
+    Column::count("Re-lists", |tally| tally.relists),
+    Column::count("Watches ended", |tally| tally.watches_ended),
+    Column::time("Slowest read", |tally| tally.slowest_read_ms),
+    Column::time("Informer lag", |tally| tally.informer_lag_ms),
+];
+
+struct Column {
+    title: &'static str,
+    read: fn(&Tally) -> u64,
+    is_time: bool,
+}
+
+impl Column {
+    const fn count(title: &'static str, read: fn(&Tally) -> u64) -> Self {
+        Self {
+            title,
+            read,
+            is_time: false,
+        }
+    }
+
+    const fn time(title: &'static str, read: fn(&Tally) -> u64) -> Self {
+        Self {
+            title,
+            read,
+            is_time: true,
+        }
+    }
+
+    /// The sum of a count, or the longest of a time.
+    fn overall<'a>(&self, runs: impl Iterator<Item = &'a Run>) -> String {
+        let value = |run: &Run| (self.read)(&run.tally);
+        if self.is_time {
+            let longest = runs
+                .filter(|run| run.fault.spares_an_apiserver())
+                .map(value)
+                .max();
+            longest.map_or_else(|| "n/a".to_owned(), |time| self.show(time))
+        } else {
+            self.show(runs.map(value).sum())
+        }
+    }
+
+    fn show(&self, value: u64) -> String {
+        if self.is_time {
+            format!("{:.2} s", value as f64 / 1000.0)
+        } else {
+            value.to_string()
+        }
+    }
+}
+
+fn header(first: &str) -> Vec<String> {
+    row(first.to_owned(), |column| column.title.to_owned())
+}
+
+fn row(label: String, cell: impl Fn(&Column) -> String) -> Vec<String> {
+    [label]
+        .into_iter()
+        .chain(COLUMNS.iter().map(cell))
+        .collect()
+}

@@ -1,0 +1,98 @@
+//! Runs the client-go program in `witness/`, and reads what it noticed.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use apilane_kit::process::{Process, Signal};
+use apilane_kit::real::{APISERVERS, Cluster, NODES};
+use apilane_kit::wait;
+use serde::Deserialize;
+
+/// Its last calls may take 10 s, and its watches a minute to catch up.
+const FINISH_LIMIT: Duration = Duration::from_secs(90);
+
+#[derive(Deserialize)]
+pub struct Tally {
+    pub leaderships_lost: u64,
+    pub reads: u64,
+    pub reads_failed: u64,
+    pub writes: u64,
+    pub writes_failed: u64,
+    pub writes_doubled: u64,
+    pub writes_lost: u64,
+    pub events_wrong: u64,
+    pub relists: u64,
+    pub watches_ended: u64,
+    pub slowest_read_ms: u64,
+    pub informer_lag_ms: u64,
+}
+
+pub struct Witness(Process);
+
+impl Witness {
+    /// Returns once it leads and its informers have synced.
+    pub async fn start(program: &Path, cluster: &Cluster, front: SocketAddr, log: &Path) -> Self {
+        let mut command = Command::new(program);
+        // Go would send its requests to the user's HTTPS_PROXY.
+        command.env_clear();
+        command
+            .args([front, APISERVERS[0]].map(|server| cluster.kubeconfig(server, &cluster.admin)));
+        let mut process = Process::spawn(command, log);
+        wait::until("the witness is ready", async || {
+            assert_eq!(process.exit_status(), None, "the witness exited");
+            process.log().lines().any(|line| line == "ready")
+        })
+        .await;
+        Self(process)
+    }
+
+    pub async fn finish(mut self) -> Tally {
+        self.0.signal(Signal::TERM);
+        assert!(
+            self.0.exited(FINISH_LIMIT).await.success(),
+            "the witness failed"
+        );
+        let log = self.0.log();
+        let tally = log.lines().rfind(|line| line.starts_with('{'));
+        serde_json::from_str(tally.expect("the witness prints its tally")).unwrap()
+    }
+}
+
+/// The node that serves the witness's busy informer, by the apiservers' own account.
+///
+/// A front that balances connections, or keeps a client on one backend, has all of the witness's
+/// work there. One that balances requests has that watch there, and a third of the rest.
+pub async fn node_in_use(cluster: &Cluster) -> usize {
+    wait::some(
+        "one apiserver has the informer's watch",
+        wait::DEADLINE,
+        async || {
+            let mut serving = Vec::new();
+            for node in NODES {
+                let metrics = cluster
+                    .client(APISERVERS[node])
+                    .get("/metrics")
+                    .await
+                    .ok()?;
+                if metrics.text().lines().any(counts_the_informer) {
+                    serving.push(node);
+                }
+            }
+            (serving.len() == 1).then(|| serving[0])
+        },
+    )
+    .await
+}
+
+fn counts_the_informer(metric: &str) -> bool {
+    let labels = [
+        r#"resource="podtemplates""#,
+        r#"scope="namespace""#,
+        r#"verb="WATCH""#,
+    ];
+    metric.starts_with("apiserver_longrunning_requests{")
+        && labels.iter().all(|label| metric.contains(label))
+        && !metric.ends_with(" 0")
+}
