@@ -183,7 +183,7 @@ async fn a_bad_certificate_is_401_unless_a_token_comes_with_it() {
 #[tokio::test]
 async fn a_certificate_stops_working_when_it_expires_on_an_open_connection() {
     let (cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
-    let end = SystemTime::now() + Duration::from_secs(2);
+    let end = SystemTime::now() + Duration::from_secs(3);
     let client = cluster
         .anonymous(&proxy)
         .certificate(&cluster.pki.ca.client_until("bob", end));

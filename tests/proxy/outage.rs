@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use apilane_kit::client::Client;
 use apilane_kit::proxy::Proxy;
 use apilane_kit::wait;
+use tokio::task::JoinSet;
 
 use crate::cluster::{
     Cluster, Config, Mode, PODS, SHORT_OUTAGE_WAIT, create, expect_final_status, get, more_probes,
@@ -122,4 +123,18 @@ async fn a_new_watch_gets_the_429_that_causes_no_relist() {
         .unwrap()
         .parse::<u32>()
         .unwrap();
+}
+
+#[tokio::test]
+async fn the_queue_of_waiting_requests_is_bounded() {
+    const PLACES: usize = 4096;
+    let (_cluster, _proxy, client) = outage(Mode::Http, LONG_OUTAGE_WAIT).await;
+    let clients = [(); 5].map(|()| client.reconnected());
+    let mut requests = JoinSet::new();
+    for client in clients.iter().cycle().take(PLACES + 1).cloned() {
+        requests.spawn(async move { client.get(PODS).await });
+    }
+    let overflow = wait::within("one is refused", wait::DEADLINE * 2, requests.join_next()).await;
+    expect_final_status(&overflow.unwrap().unwrap().unwrap(), 503);
+    assert!(requests.try_join_next().is_none(), "the others wait");
 }

@@ -218,6 +218,23 @@ async fn a_list_that_is_cut_short_fails_and_is_not_spliced() {
 }
 
 #[tokio::test]
+async fn a_small_answer_that_is_cut_short_is_fetched_again() {
+    let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    let (answer, body) = Answer::stream("application/json");
+    cluster
+        .a
+        .once(PODS, Fault::Answer(answer.header("content-length", "100")));
+    let read = tokio::spawn(async move { get(&client, PODS).await });
+    // The channel holds one chunk, so the first has been taken when the second fits.
+    for chunk in ["{", " "] {
+        body.send(chunk.into()).await.unwrap();
+    }
+    more_probes(&cluster.a, 1).await;
+    cluster.a.kill();
+    assert_eq!(read.await.unwrap().json()["kind"], "List");
+}
+
+#[tokio::test]
 async fn load_shedding_and_server_errors_pass_through() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     cluster

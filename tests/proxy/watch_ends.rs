@@ -8,10 +8,13 @@ use apilane_kit::wait;
 use apilane_kit::watch::Watch;
 use http::Method;
 use http_body_util::BodyExt;
+use hyper_util::rt::TokioIo;
 use serde_json::json;
+use tokio::io::AsyncReadExt;
 use tokio::time::sleep;
 
-use crate::cluster::{Cluster, IMPATIENT, Mode, PODS, SHORT_OUTAGE_WAIT};
+use crate::cluster::{Cluster, IMPATIENT, Mode, PODS, SHORT_OUTAGE_WAIT, served_by};
+use crate::tunnels::expect_echo;
 use crate::watch_moves::STREAMING_LIST;
 
 #[tokio::test]
@@ -128,7 +131,7 @@ async fn a_token_that_has_expired_ends_the_watch_cleanly() {
 #[tokio::test]
 async fn a_certificate_that_has_expired_earns_no_new_stream() {
     let (mut cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
-    let end = SystemTime::now() + Duration::from_secs(2);
+    let end = SystemTime::now() + Duration::from_secs(3);
     let client = cluster
         .anonymous(&proxy)
         .certificate(&cluster.pki.ca.client_until("bob", end));
@@ -194,4 +197,32 @@ async fn an_event_that_never_ends_is_not_buffered_without_limit() {
         }
     };
     wait::within("the proxy lets go", wait::DEADLINE, either).await;
+}
+
+#[tokio::test]
+async fn a_websocket_watch_does_not_outlast_its_clients_requests_on_a_slow_backend() {
+    let (cluster, _proxy, client) = Cluster::behind(Mode::Http, IMPATIENT).await;
+    let switch = Answer::text(101, "")
+        .header("connection", "Upgrade")
+        .header("upgrade", "websocket");
+    cluster.a.once("watch=true", Fault::Answer(switch));
+    let upgrading = client
+        .clone()
+        .protocol(Protocol::Http1)
+        .header("connection", "Upgrade")
+        .header("upgrade", "websocket");
+    let response = upgrading
+        .open(request(Method::GET, &cluster.watch_path(), ""))
+        .await
+        .unwrap();
+    let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
+    expect_echo(&mut tunnel).await;
+
+    cluster.a.set(|a| a.api_delay = Duration::from_secs(60));
+    assert_ne!(served_by(&client).await, cluster.a.address());
+    assert!(
+        wait::within("the end", wait::DEADLINE, tunnel.read_u8())
+            .await
+            .is_err()
+    );
 }
