@@ -1,0 +1,128 @@
+//! apilane between real Kubernetes programs. `tests/e2e/run [NAME]...` runs it.
+//!
+//! It has its own `main` because the tests share clusters, run in order, and must first move into
+//! a private network.
+
+mod aggregation;
+mod components;
+mod identity;
+mod kubectl;
+mod rolling;
+mod shutdown;
+mod streaming;
+mod support;
+mod watches;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use apilane_kit::real::{Cluster, NODES, enter_private_network};
+
+use crate::support::audit;
+
+macro_rules! tests {
+    ($($test:path),* $(,)?) => {
+        &[$(Test { name: stringify!($test), run: |cluster| Box::pin($test(cluster)) }),*]
+    };
+}
+
+const WITH_KUBEADM_FLAGS: &[Test] = tests![
+    kubectl::reads_print_the_same,
+    kubectl::errors_print_the_same,
+    kubectl::large_objects_apply_the_same,
+    kubectl::watches_print_the_same,
+    streaming::exec_and_attach_carry_every_stream,
+    streaming::port_forward_carries_bytes_both_ways,
+    streaming::followed_logs_are_not_buffered,
+    watches::requests_pass_hundreds_of_open_watches,
+    identity::certificates_mean_the_same,
+    identity::version_1_and_critical_extensions_mean_the_same,
+    identity::tokens_and_impersonation_mean_the_same,
+    identity::forged_headers_change_nothing,
+    identity::known_differences_fail_safe,
+    identity::rejected_front_proxy_holds_back_certificates_only,
+    aggregation::service_that_one_apiserver_cannot_reach_is_served,
+    aggregation::dead_service_does_not_multiply_the_load,
+    components::work_goes_on_without_the_local_apiserver,
+    shutdown::open_watches_do_not_delay_an_apiservers_exit,
+    rolling::leases_and_watches_outlive_restarts_crashes_and_freezes,
+];
+
+const WITH_UNUSUAL_HEADERS: &[Test] = tests![
+    identity::unusual_header_names_from_our_config,
+    identity::unusual_header_names_from_the_cluster,
+    identity::unknown_header_names_hold_back_certificates_only,
+];
+
+fn main() -> ExitCode {
+    enter_private_network();
+    let filters: Vec<String> = std::env::args().skip(1).collect();
+    let is_selected = |test: &&Test| {
+        filters.is_empty() || filters.iter().any(|filter| test.name.contains(filter))
+    };
+    let began = Instant::now();
+    let (mut passed, mut failed) = (0, Vec::new());
+    for (flags, tests) in [
+        (audit::FLAGS, WITH_KUBEADM_FLAGS),
+        (identity::UNUSUAL_FLAGS, WITH_UNUSUAL_HEADERS),
+    ] {
+        let mut cluster = None;
+        for test in tests.iter().filter(is_selected) {
+            if test.passes(&mut cluster, flags) {
+                passed += 1;
+            } else {
+                failed.push(test.name);
+            }
+        }
+    }
+    println!("\nfinished in {:.0?}", began.elapsed());
+    failed.iter().for_each(|name| println!("FAILED {name}"));
+    println!("{passed} passed, {} failed", failed.len());
+    if passed > 0 && failed.is_empty() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+struct Test {
+    name: &'static str,
+    run: for<'a> fn(&'a mut Cluster) -> Pin<Box<dyn Future<Output = ()> + 'a>>,
+}
+
+impl Test {
+    /// Hands a healthy cluster on in `shared`. After a failure the next test starts a new one.
+    fn passes(&self, shared: &mut Option<Cluster>, flags: &[&str]) -> bool {
+        println!("test {}", self.name);
+        let began = Instant::now();
+        let test = async {
+            let mut cluster = match shared.take() {
+                Some(cluster) => revive(cluster, flags).await,
+                None => Cluster::start(flags).await,
+            };
+            (self.run)(&mut cluster).await;
+            *shared = Some(cluster);
+        };
+        // A runtime of its own ends the test's background tasks with it.
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_all().build().unwrap();
+        let passed = catch_unwind(AssertUnwindSafe(|| runtime.block_on(test))).is_ok();
+        let verdict = if passed { "ok" } else { "FAILED" };
+        println!("     {verdict} in {:.1?}", began.elapsed());
+        passed
+    }
+}
+
+async fn revive(mut cluster: Cluster, flags: &[&str]) -> Cluster {
+    for node in NODES {
+        if cluster.apiservers[node].exit_status().is_some() {
+            cluster.respawn(node, flags);
+        }
+    }
+    for node in NODES {
+        cluster.wait_ready(node).await;
+    }
+    cluster
+}

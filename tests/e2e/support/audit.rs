@@ -1,0 +1,56 @@
+//! What the apiservers say that they were asked.
+
+use std::fs;
+
+use apilane_kit::real::{Cluster, NODES};
+use serde::Deserialize;
+
+pub const FLAGS: &[&str] = &[
+    concat!(
+        "--audit-policy-file=",
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/e2e/support/audit-policy.yaml"
+    ),
+    "--audit-log-path=audit.log",
+];
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub verb: String,
+    #[serde(rename = "requestURI")]
+    pub uri: String,
+    pub user: User,
+    #[serde(default)]
+    pub user_agent: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct User {
+    pub username: String,
+    pub groups: Vec<String>,
+}
+
+/// A place in the three audit logs.
+pub struct Mark([usize; 3]);
+
+impl Mark {
+    pub fn now(cluster: &Cluster) -> Self {
+        Self(NODES.map(|node| whole_lines(cluster, node).len()))
+    }
+
+    /// A request is logged before it is handled, so none that has been answered is missing.
+    pub fn requests_since(&self, cluster: &Cluster) -> Vec<Record> {
+        let logs = NODES.map(|node| whole_lines(cluster, node).split_off(self.0[node]));
+        let lines = logs.iter().flat_map(|log| log.lines());
+        lines
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+}
+
+fn whole_lines(cluster: &Cluster, node: usize) -> String {
+    let mut log = fs::read_to_string(cluster.node_dir(node).join("audit.log")).unwrap();
+    log.truncate(log.rfind('\n').map_or(0, |last| last + 1));
+    log
+}

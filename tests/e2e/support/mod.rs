@@ -1,0 +1,10 @@
+//! What the tests share. Nothing here judges apilane.
+
+pub mod api;
+pub mod audit;
+pub mod components;
+pub mod front;
+pub mod kubectl;
+pub mod kubelet;
+pub mod server;
+pub mod watcher;
