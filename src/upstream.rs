@@ -3,6 +3,7 @@
 pub mod cluster;
 mod connection;
 pub mod dial;
+mod liveness;
 pub mod pool;
 pub mod report;
 pub mod usage;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use http::StatusCode;
+use http::Method;
 
 use super::line::{Caller, Line, LineError, READ_TIMEOUT};
 use crate::kube::front_proxy::CONFIG_MAP_PATH;
@@ -15,7 +15,7 @@ use crate::upstream::dial::Purpose;
 pub async fn probe(caller: &'static Caller, id: BackendId, ignored: &[String]) {
     let (cluster, path) = (caller.cluster, readyz::path(ignored));
     let mut line = caller.line(id, Purpose::Probe);
-    let mut version_asked = Instant::now();
+    let mut version_due: Option<Instant> = None;
     let mut reported_unknown = false;
     loop {
         tokio::select! {
@@ -29,15 +29,20 @@ pub async fn probe(caller: &'static Caller, id: BackendId, ignored: &[String]) {
         let outcome = async {
             let answer = line.get(&path, PROBE_TIMEOUT).await?;
             let readyz = Readyz::parse(answer.status, &answer.body, ignored);
-            let unknown = cluster.fleet().health(id).version.is_none();
-            // Before the verdict is out, so that no request reaches it on the strength of its old version.
+            // Before the verdict is out, so that no request goes by the version of its last life.
             if cluster.fleet().may_have_restarted(id)
-                || unknown && version_asked.elapsed() > VERSION_RETRY
+                || version_due.is_some_and(|at| at <= Instant::now())
             {
-                version_asked = Instant::now();
                 let version = version(&mut line).await?;
-                cluster.observe(id, Observation::Version(version));
-                if version.is_none()
+                if let Some(version) = version {
+                    cluster.observe(id, Observation::Version(version));
+                }
+                version_due = match version {
+                    Some(Some(_)) => None,
+                    Some(None) => Some(Instant::now() + VERSION_RETRY),
+                    None => Some(Instant::now() + READ_TIMEOUT),
+                };
+                if version == Some(None)
                     && readyz == Readyz::Pass
                     && !std::mem::replace(&mut reported_unknown, true)
                 {
@@ -75,14 +80,14 @@ pub async fn canary(caller: &'static Caller, id: BackendId) {
     }
 }
 
-async fn version(line: &mut Line) -> Result<Option<Minor>, LineError> {
-    match line
-        .send(http::Method::GET, "/version", "", READ_TIMEOUT)
-        .await
-    {
-        Ok(answer) => {
-            Ok(Minor::of_server(&answer.body).filter(|_| answer.status == StatusCode::OK))
-        }
+/// `None` if it cannot say just now, which is no reason to forget what it said before.
+async fn version(line: &mut Line) -> Result<Option<Option<Minor>>, LineError> {
+    match line.send(Method::GET, "/version", "", READ_TIMEOUT).await {
+        Ok(answer) => Ok(match answer.status.as_u16() {
+            200 => Some(Minor::of_server(&answer.body)),
+            429 | 500.. => None,
+            _ => Some(None),
+        }),
         Err(LineError::TimedOut) => Ok(None),
         Err(error) => Err(error),
     }

@@ -90,14 +90,19 @@ async fn learn_names(
 ) -> Result<(), Problem> {
     let front_proxy = &caller.cluster.front_proxy;
     // From the cache, which answers even while etcd does not.
-    let (definite, cause) = match caller
+    let read = caller
         .read(id, &format!("{CONFIG_MAP_PATH}?resourceVersion=0"))
-        .await
-    {
+        .await;
+    let absent = read
+        .as_ref()
+        .is_ok_and(|answer| answer.status == StatusCode::NOT_FOUND);
+    let (definite, cause) = match read {
         Ok(answer) if answer.status == StatusCode::OK => match HeaderNames::published(&answer.body)
         {
             Ok(published) if published.can_assert() => {
-                front_proxy.replace(Rc::new(FrontProxy::new(configured, &published)));
+                front_proxy.replace_with(|earlier| {
+                    Rc::new(FrontProxy::new(configured, &published).also_removing(earlier))
+                });
                 return Ok(());
             }
             Ok(_) => (
@@ -112,7 +117,8 @@ async fn learn_names(
         ),
         Err(error) => (false, error.to_string()),
     };
-    if front_proxy.borrow().is_known() {
+    // A read that failed for the moment may be hiding a name.
+    if (definite || absent) && front_proxy.borrow().is_known() {
         return Ok(());
     }
     let message = format!(

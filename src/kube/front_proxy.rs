@@ -93,10 +93,7 @@ impl FrontProxy {
         let usual = HeaderNames::usual();
         let sources = [configured, published, &usual];
         let gather = |lists: fn(&HeaderNames) -> Vec<HeaderName>| {
-            let mut names: Vec<_> = sources.into_iter().flat_map(lists).collect();
-            names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
-            names.dedup();
-            names
+            distinct(sources.into_iter().flat_map(lists).collect())
         };
         let known = configured.can_assert() || published.can_assert();
         let choose = |list: fn(&HeaderNames) -> &Vec<HeaderName>| {
@@ -124,6 +121,17 @@ impl FrontProxy {
             credential_id: prefix.and_then(|prefix| format!("{prefix}{escaped_key}").parse().ok()),
             written,
             known,
+        }
+    }
+
+    /// A name once seen stays removed: a later answer may come from a cache that lags.
+    pub fn also_removing(mut self, earlier: &Self) -> Self {
+        self.names.extend_from_slice(&earlier.names);
+        self.prefixes.extend_from_slice(&earlier.prefixes);
+        Self {
+            names: distinct(self.names),
+            prefixes: distinct(self.prefixes),
+            ..self
         }
     }
 
@@ -165,6 +173,12 @@ impl FrontProxy {
             user.uid.as_ref().filter(|_| since(33)),
         );
     }
+}
+
+fn distinct(mut names: Vec<HeaderName>) -> Vec<HeaderName> {
+    names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    names.dedup();
+    names
 }
 
 #[cfg(test)]
@@ -214,7 +228,9 @@ mod tests {
             group: vec!["x-us".parse().unwrap()],
             ..HeaderNames::default()
         };
-        let front_proxy = FrontProxy::new(&configured, &published());
+        let earlier = FrontProxy::new(&configured, &published());
+        let front_proxy =
+            FrontProxy::new(&configured, &HeaderNames::default()).also_removing(&earlier);
         assert_eq!(asserted(&front_proxy, 31), ["x-me=u", "x-us=a,b", "x-us=c"]);
         for name in [
             "x-me",

@@ -83,11 +83,34 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap, groups: &Groups
     }
 }
 
-/// The API group and the resource that a path names; empty where it names none.
-pub fn group_and_resource(uri: &Uri) -> (String, String) {
-    let path = percent_decode_str(uri.path()).decode_utf8_lossy();
-    let target = Target::parse(&path);
-    (target.group.to_owned(), target.resource.to_owned())
+/// What a path is about. Parts that it does not name are empty.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Resource {
+    pub group: String,
+    pub version: String,
+    pub plural: String,
+}
+
+impl Resource {
+    pub fn of(uri: &Uri) -> Self {
+        let path = percent_decode_str(uri.path()).decode_utf8_lossy();
+        let Target {
+            group,
+            version,
+            resource,
+            ..
+        } = Target::parse(&path);
+        Self {
+            group: group.to_owned(),
+            version: version.to_owned(),
+            plural: resource.to_owned(),
+        }
+    }
+
+    /// Events have no watch cache, and expire in batches.
+    pub fn is_events(&self) -> bool {
+        matches!(&*self.group, "" | "events.k8s.io") && self.plural == "events"
+    }
 }
 
 /// The client's own limit, from `?timeout=`.
@@ -108,6 +131,7 @@ fn wants_upgrade(headers: &HeaderMap) -> bool {
 #[derive(Default)]
 struct Target<'a> {
     group: &'a str,
+    version: &'a str,
     verb: &'a str,
     resource: &'a str,
     name: &'a str,
@@ -118,9 +142,9 @@ impl<'a> Target<'a> {
     fn parse(path: &'a str) -> Self {
         let mut segments = path.trim_matches('/').split('/');
         let segments: [&str; 9] = std::array::from_fn(|_| segments.next().unwrap_or_default());
-        let (group, rest) = match &segments[..] {
-            ["api", _version, rest @ ..] => ("", rest),
-            ["apis", group, version, rest @ ..] if !version.is_empty() => (*group, rest),
+        let (group, version, rest) = match &segments[..] {
+            ["api", version, rest @ ..] => ("", *version, rest),
+            ["apis", group, version, rest @ ..] if !version.is_empty() => (*group, *version, rest),
             _ => return Self::default(),
         };
         let (verb, rest) = match rest {
@@ -137,6 +161,7 @@ impl<'a> Target<'a> {
         };
         Self {
             group,
+            version,
             verb,
             resource,
             name,

@@ -99,6 +99,8 @@ pub(super) struct Member {
     /// When it last became usable or unusable.
     pub usability_changed: Instant,
     is_local: bool,
+    /// The last life in which it was healthy.
+    healthy_life: u32,
     shunned_since: Option<Instant>,
     probe_wanted: bool,
     /// Stretches the time between probes. It never shortens it: an apiserver that is asked twice
@@ -116,6 +118,7 @@ impl Fleet {
             },
             usability_changed: now,
             is_local: false,
+            healthy_life: 0,
             shunned_since: None,
             probe_wanted: true,
             jitter: 1.0,
@@ -159,9 +162,13 @@ impl Fleet {
         self.health(id).pulse.is_silent(TICK, self.now)
     }
 
-    /// Rises whenever any backend has started anew.
+    pub fn round_trip(&self, id: BackendId) -> Duration {
+        self.health(id).pulse.round_trip
+    }
+
+    /// Rises whenever a backend that has started anew becomes healthy.
     pub fn epoch(&self) -> u32 {
-        self.members.iter().map(|member| member.standing.life).sum()
+        self.members.iter().map(|member| member.healthy_life).sum()
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
@@ -309,12 +316,11 @@ impl Fleet {
     fn update_standing(&mut self, id: BackendId) {
         let (now, health) = (self.now, self.health(id));
         let rank = health.rank();
-        // One that owes us a canary may be about to fail in the same way.
         let better = |other: &&Health| {
             other
                 .rank()
                 .is_some_and(|theirs| rank.is_none_or(|ours| theirs < ours))
-                && !other.pulse.owes_canary(self.settings.patience, now)
+                && !other.pulse.is_in_doubt(now)
         };
         let shunned = rank.is_none() || !health.is_healthy() && self.others(id).any(|o| better(&o));
         let shunned_since = shunned.then(|| self.members[id.index()].shunned_since.unwrap_or(now));
@@ -348,6 +354,9 @@ impl Fleet {
 
         let member = &mut self.members[id.index()];
         member.shunned_since = shunned_since;
+        if member.health.is_healthy() {
+            member.healthy_life = standing.life;
+        }
         let restarted = standing.life != member.standing.life;
         if restarted {
             // It may have come back with other flags.

@@ -161,7 +161,7 @@ impl Health {
             self.readiness.passes = self.readiness.passes.min(1);
             now
         });
-        let hold = settings.hold.saturating_mul(1 << self.flaps.min(5));
+        let hold = settings.hold.saturating_mul(1 << self.flaps);
         let first_sight = self.left.is_none() && self.state == State::Starting;
         first_sight
             || self.was_hiccup(now)
@@ -181,11 +181,13 @@ impl Health {
             self.state == State::Ready && state == State::Suspect && !left_within(HICCUP_GAP);
         if self.state == State::Ready {
             let flapped = self.returned.is_some_and(|at| now - at < FLAP_MEMORY);
-            self.flaps = if flapped {
-                self.flaps.saturating_add(1)
+            // On a starved node all fall under suspicion in turn, and none should stay out for long.
+            let most = if state == State::Suspect {
+                self.flaps.max(2)
             } else {
-                0
+                MOST_DOUBLINGS
             };
+            self.flaps = if flapped { most.min(self.flaps + 1) } else { 0 };
             self.left = Some(now);
         }
         (self.state, self.since, self.recovering_since) = (state, now, None);
@@ -247,4 +249,5 @@ const HICCUP: Duration = Duration::from_secs(1);
 const HICCUP_GAP: Duration = Duration::from_secs(30);
 /// Even after a hiccup, clients do not return before its caches have had time to catch up.
 const CATCH_UP: Duration = Duration::from_secs(5);
+const MOST_DOUBLINGS: u32 = 5;
 const FLAP_MEMORY: Duration = Duration::from_secs(300);

@@ -147,7 +147,12 @@ impl Pulse {
         })
     }
 
-    pub fn owes_canary(&self, patience: Duration, now: Instant) -> bool {
+    /// It may be about to fail in the same way as the backend that it seems to be better than.
+    pub fn is_in_doubt(&self, now: Instant) -> bool {
+        self.owes_canary(HUNG, now)
+    }
+
+    fn owes_canary(&self, patience: Duration, now: Instant) -> bool {
         self.canary
             .owed_since
             .is_some_and(|since| now - since >= self.allowing(patience))

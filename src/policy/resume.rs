@@ -65,7 +65,7 @@ enum Bookmarks {
 
 impl Resume {
     /// `query` and `accept` are the client's.
-    pub fn new(query: &str, accept: &str, resource: &str, now: Instant) -> Self {
+    pub fn new(query: &str, accept: &str, expires: bool, now: Instant) -> Self {
         let version = query::value(query, "resourceVersion").unwrap_or_default();
         let cursor = resource_version(version.as_bytes());
         let position = match (query::flag(query, "sendInitialEvents"), cursor) {
@@ -92,7 +92,7 @@ impl Resume {
         Self {
             position,
             bookmarks,
-            expires: resource == "events",
+            expires,
             batch: 0,
             to_skip: 0,
             taken_over_at: None,

@@ -125,6 +125,7 @@ fn any_fault(rng: &mut fastrand::Rng) -> Condition {
 fn no_mix_of_faults_breaks_an_invariant() {
     for_many_seeds(|simulation, rng| {
         simulation.shell.world.restarts_change_versions = rng.bool();
+        simulation.shell.world.etcd_period = if rng.u8(..4) == 0 { ticks(450) } else { 1 };
         for _ in 0..8 {
             let world = &mut simulation.shell.world;
             match rng.u8(..10) {

@@ -8,7 +8,7 @@ use super::body::Body;
 use super::exchange::Exchange;
 use super::outbound::remove_hop_by_hop;
 use super::reply::Sink;
-use crate::kube::request::Kind;
+use crate::kube::request::{Kind, Replay};
 use crate::kube::status::Notice;
 use crate::policy::fleet::Pressure;
 use crate::policy::ids::BackendId;
@@ -78,7 +78,7 @@ impl Exchange<'_> {
         };
         let slot = tokio::select! {
             biased;
-            slot = self.client.gateway.pool.slot(id, lane) => slot?,
+            slot = self.slot(id, lane) => slot?,
             failure = self.abandoned(id) => return Err(failure),
         };
         let has_body = !self.body.is_empty() || self.streams;
@@ -95,6 +95,15 @@ impl Exchange<'_> {
         }
         let response = response.await.map_err(Failure::of_response)?;
         Ok((response.map(Body::from), Carrier::Shared(slot)))
+    }
+
+    async fn slot(&self, id: BackendId, lane: Lane) -> Result<Slot, Failure> {
+        let slot = self.client.gateway.pool.slot(id, lane).await?;
+        if self.outbound.class.replay == Replay::Never {
+            let round_trip = self.client.cluster().fleet().round_trip(id);
+            slot.confirm_alive(round_trip).await;
+        }
+        Ok(slot)
     }
 
     /// On a connection of its own, which is never used again: after anything but a 101, it closes

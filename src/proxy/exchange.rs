@@ -219,7 +219,7 @@ impl<'a> Exchange<'a> {
 
     /// For an error that came through the aggregation layer, and so may be anyone's.
     fn may_try_others(&self, id: BackendId, progress: &mut Progress) -> bool {
-        let (group, _) = request::group_and_resource(&self.outbound.uri);
+        let group = request::Resource::of(&self.outbound.uri).group;
         let (mut dead_groups, now) = (self.client.gateway.dead_groups.borrow_mut(), Instant::now());
         if self.outbound.class.replay != Replay::Safe || dead_groups.contains(&group, now) {
             return false;
@@ -294,13 +294,13 @@ impl<'a> Exchange<'a> {
     }
 }
 
-async fn first_ended<F: Future>(
-    copies: &mut [Option<(BackendId, Pin<Box<F>>)>; 2],
+async fn first_ended<F: Future + Unpin>(
+    copies: &mut [Option<(BackendId, F)>; 2],
 ) -> (BackendId, F::Output) {
     poll_fn(|cx| {
         for copy in copies.iter_mut() {
             if let Some((id, attempt)) = copy
-                && let Poll::Ready(outcome) = attempt.as_mut().poll(cx)
+                && let Poll::Ready(outcome) = Pin::new(attempt).poll(cx)
             {
                 let id = *id;
                 *copy = None;

@@ -32,19 +32,26 @@ impl Queue {
         let found = self.cluster.fleet().pick(&need());
         match found {
             Some(id) => Some(id),
-            None => Box::pin(self.wait(need, deadline())).await,
+            None => {
+                let _place = self.places.try_acquire().ok()?;
+                Box::pin(self.wait(need, deadline())).await
+            }
         }
     }
 
-    async fn wait(&self, need: impl Fn() -> Need, deadline: Option<Instant>) -> Option<BackendId> {
-        let _place = self.places.try_acquire().ok()?;
+    /// Takes no place: this is for open watches, which could otherwise crowd out lease renewals.
+    pub async fn wait(
+        &self,
+        need: impl Fn() -> Need,
+        deadline: Option<Instant>,
+    ) -> Option<BackendId> {
         loop {
             let own_time = deadline.map_or(Duration::MAX, |at| {
                 at.saturating_duration_since(Instant::now())
             });
             let left = self.cluster.fleet().outage_left(&need()).min(own_time);
             if left < TICK || self.cluster.is_stopping() {
-                return None;
+                return self.cluster.fleet().pick(&need());
             }
             let settled = self.cluster.when(|fleet| match fleet.pick(&need()) {
                 None if !fleet.outage_left(&need()).is_zero() && !self.cluster.is_stopping() => {

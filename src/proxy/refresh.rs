@@ -27,7 +27,7 @@ use super::stream::{Item, Stream};
 use super::subscription::Subscription;
 use crate::kube::event::Event;
 use crate::kube::groups::Server;
-use crate::kube::request::{Kind, group_and_resource};
+use crate::kube::request::{Kind, Resource};
 use crate::kube::version::json_resource_version;
 use crate::kube::{OWN_USER_AGENT, query};
 use crate::policy::ids::BackendId;
@@ -37,8 +37,8 @@ pub struct Refresher {
     warms_custom_resources: bool,
     queue: RefCell<VecDeque<Weak<Subscription>>>,
     workers: Cell<usize>,
-    /// By group and resource, for the fleet's epoch in `floors_epoch`.
-    floors: RefCell<HashMap<(String, String), Rc<OnceCell<NonZeroU64>>>>,
+    /// For the fleet's epoch in `floors_epoch`.
+    floors: RefCell<HashMap<Resource, Rc<OnceCell<NonZeroU64>>>>,
     floors_epoch: Cell<u32>,
 }
 
@@ -98,9 +98,9 @@ impl Refresher {
     }
 
     fn floor_of(&self, subscription: &Subscription) -> Option<Rc<OnceCell<NonZeroU64>>> {
-        let key = group_and_resource(&subscription.uri);
+        let key = Resource::of(&subscription.uri);
         // Events have no cache: any apiserver takes an old cursor, and none sends bookmarks.
-        if subscription.resume.borrow().is_lost() || key.1 == "events" {
+        if subscription.resume.borrow().is_lost() || key.is_events() {
             return None;
         }
         let (mut floors, epoch) = (
@@ -189,7 +189,10 @@ async fn advance(
             }
             Item::Event(Event::Error { .. }, _) | Item::Raw(_) => return None,
             // The watch's own stream is about to bring the same event.
-            Item::Event(..) => return Some(sleep(PAUSE).await),
+            Item::Event(..) => {
+                sleep(PAUSE).await;
+                break;
+            }
             Item::End { .. } => break,
         }
     }

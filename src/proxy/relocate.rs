@@ -36,6 +36,12 @@ pub async fn relocate(
                 .next_query(subscription.query(), Instant::now())
         };
         next_query().ok_or_else(Stranded::default)?;
+        // Before a permit is taken, which watches that do have a backend may need.
+        let queue = &client.gateway.proxy.queue;
+        queue
+            .wait(|| subscription.need(), None)
+            .await
+            .ok_or_else(Stranded::default)?;
         let pace = client.gateway.moves.acquire().await;
         let declined = resume.borrow().refused().union(busy);
         let excluded = declined.union(client.cluster().fleet().shunned_by(&subscription.need()));
@@ -66,24 +72,15 @@ pub async fn relocate(
             .and_then(|query| subscription.request(query))
             .ok_or_else(Stranded::default)?;
         let mut exchange = Exchange::new(client, &outbound, Body::default());
+        exchange.longest_wait = Some(Duration::ZERO);
         if !declined.is_empty() {
-            (
-                exchange.excluded,
-                exchange.leads_client,
-                exchange.longest_wait,
-            ) = (excluded, false, Some(Duration::ZERO));
+            (exchange.excluded, exchange.leads_client) = (excluded, false);
         }
-        let overdue = async {
-            // Waiting out an outage is another matter: the client's requests are waiting too.
-            client
-                .cluster()
-                .until(|fleet| fleet.pick(&subscription.need()).is_some())
-                .await;
-            sleep(OPEN_TIMEOUT).await;
-        };
-        let answer = tokio::select! {
-            fetched = exchange.fetch() => fetched.map_err(|_| Stranded::default())?,
-            () = overdue => return Err(Stranded::default()),
+        let answer = match timeout(OPEN_TIMEOUT, exchange.fetch()).await {
+            Ok(Ok(answer)) => answer,
+            // The last backend went away just now.
+            Ok(Err(_)) if client.cluster().fleet().pick(&exchange.need()).is_none() => continue,
+            _ => return Err(Stranded::default()),
         };
         drop(pace);
         let (id, status) = (answer.origin.backend(), answer.head.status);

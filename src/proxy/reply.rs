@@ -1,12 +1,15 @@
 //! The way back to a client, over either version of HTTP.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll, ready};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::SendStream;
 use h2::server::SendResponse;
 use http::Response;
+use tokio::time::{Sleep, sleep};
 
 use super::pipe;
 
@@ -25,6 +28,7 @@ pub enum Sink {
     Http2 {
         stream: SendStream<Bytes>,
         may_be_full: bool,
+        stalled: Option<Pin<Box<Sleep>>>,
     },
     Http1(pipe::Writer),
 }
@@ -33,7 +37,7 @@ impl Reply {
     /// Runs `work` unless the client leaves first, which drops it and so frees its upstream stream.
     pub async fn unless_gone<T>(
         &mut self,
-        mut work: std::pin::Pin<&mut impl Future<Output = T>>,
+        mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, Gone> {
         poll_fn(|cx| match (work.as_mut().poll(cx), &mut *self) {
             (Poll::Ready(done), _) => Poll::Ready(Ok(done)),
@@ -73,6 +77,7 @@ impl From<SendStream<Bytes>> for Sink {
         Self::Http2 {
             stream,
             may_be_full: false,
+            stalled: None,
         }
     }
 }
@@ -84,6 +89,7 @@ impl Sink {
             Self::Http2 {
                 stream,
                 may_be_full,
+                ..
             } => {
                 *may_be_full = true;
                 stream.send_data(chunk, last).map_err(|_| Gone)
@@ -104,16 +110,20 @@ impl Sink {
             Self::Http2 {
                 stream,
                 may_be_full,
+                stalled,
             } => {
                 stream.reserve_capacity(1);
                 if stream.capacity() == 0 {
-                    ready!(stream.poll_capacity(cx))
-                        .and_then(Result::ok)
-                        .ok_or(Gone)?;
+                    let Poll::Ready(granted) = stream.poll_capacity(cx) else {
+                        let deadline =
+                            stalled.get_or_insert_with(|| Box::pin(sleep(LONGEST_STALL)));
+                        return deadline.as_mut().poll(cx).map(|()| Err(Gone));
+                    };
+                    granted.and_then(Result::ok).ok_or(Gone)?;
                 }
                 // Given back, because bytes that idle streams keep could starve a busy one.
                 stream.reserve_capacity(0);
-                *may_be_full = false;
+                (*may_be_full, *stalled) = (false, None);
                 Poll::Ready(Ok(()))
             }
             Self::Http1(pipe) => pipe
@@ -129,3 +139,6 @@ impl Sink {
         }
     }
 }
+
+/// For a receiver that keeps its window shut. One that stops reading its socket times out there.
+const LONGEST_STALL: Duration = Duration::from_secs(300);

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
 
 use super::client::Client;
 use super::outbound::Outbound;
-use crate::kube::request::{Class, Kind, group_and_resource};
+use crate::kube::request::{Class, Kind, Resource};
 use crate::policy::balance::{Floor, Need};
 use crate::policy::ids::BackendId;
 use crate::policy::resume::Resume;
@@ -42,7 +42,7 @@ impl Subscription {
         let mut resume = Resume::new(
             query,
             &accept,
-            &group_and_resource(&outbound.uri).1,
+            Resource::of(&outbound.uri).is_events(),
             Instant::now(),
         );
         if outbound.class.kind == (Kind::Watch { legacy: true })

@@ -21,7 +21,7 @@ use super::stream::{self, Item, Stream};
 use super::subscription::Subscription;
 use crate::kube::event::Format;
 use crate::kube::groups::Server;
-use crate::kube::request::group_and_resource;
+use crate::kube::request::Resource;
 use crate::policy::fleet::{Fleet, Pressure};
 use crate::policy::resume::Handling;
 
@@ -66,7 +66,7 @@ async fn open(client: Rc<Client>, mut outbound: Box<Outbound>, mut reply: Reply)
             outbound.class.server = cluster
                 .groups
                 .borrow()
-                .server(&group_and_resource(&outbound.uri).0);
+                .server(&Resource::of(&outbound.uri).group);
         }
         let subscription = Subscription::new(client.clone(), &mut outbound);
         let mut exchange = Exchange::new(&client, &outbound, Body::default());

@@ -5,17 +5,17 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::{Ping, PingPong};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
 
 use super::cluster::Cluster;
 use super::dial::{HANDSHAKE_TIMEOUT, Purpose};
+use super::liveness::Liveness;
 use super::usage::Established;
 use crate::net::cork::Cork;
 use crate::net::read_ahead::ReadAhead;
@@ -33,8 +33,7 @@ pub struct Connection {
     pub dialed: Notify,
     /// Streams in use or promised. h2 would queue one more without a word, maybe behind watches.
     pub streams: Cell<usize>,
-    /// Data has arrived since the last ping.
-    pub progressed: Cell<bool>,
+    pub liveness: Liveness,
 }
 
 pub enum Phase {
@@ -58,7 +57,7 @@ impl Connection {
             phase: Phase::Dialing.into(),
             dialed: Notify::new(),
             streams: Cell::new(0),
-            progressed: Cell::new(false),
+            liveness: Liveness::default(),
         }
     }
 
@@ -97,10 +96,11 @@ impl Connection {
             biased;
             ended = poll_fn(|cx| self.poll(&mut driver, cx)) => ended.is_ok(),
             () = cluster.until(|fleet| fleet.standing(id).gone) => false,
-            () = self.stops_answering(pings, cluster, id) => false,
+            () = self.liveness.lost(pings, &self.streams, cluster, id) => false,
         };
         let in_use = !self.is_finished() || self.streams.get() > 0;
         self.phase.replace(Phase::Retired);
+        self.liveness.heard();
         if !clean {
             driver
                 .cork
@@ -123,32 +123,6 @@ impl Connection {
             self.phase.replace(Phase::Retired);
         }
         polled
-    }
-
-    /// Clients' pings end at the proxy, so nobody else would notice that one connection has been
-    /// lost on the way. A backend that is silent as a whole is for the fleet to judge.
-    async fn stops_answering(&self, mut pings: PingPong, cluster: &Cluster, id: BackendId) {
-        loop {
-            sleep(PING_INTERVAL).await;
-            if self.streams.get() == 0
-                || self.progressed.take()
-                || pings.send_ping(Ping::opaque()).is_err()
-            {
-                continue;
-            }
-            let mut missed = 0;
-            while timeout(PING_INTERVAL, poll_fn(|cx| pings.poll_pong(cx)))
-                .await
-                .is_err()
-            {
-                let excused = self.progressed.take() || cluster.fleet().is_silent(id);
-                missed = if excused { 0 } else { missed + 1 };
-                if missed == MOST_MISSED {
-                    return;
-                }
-            }
-            cluster.traffic(id, |traffic| traffic.heard());
-        }
     }
 }
 
@@ -199,6 +173,3 @@ async fn open(
         .inspect_err(|_| cluster.observe(id, Observation::Reset))?;
     Ok((driver, pings))
 }
-
-const PING_INTERVAL: Duration = Duration::from_secs(1);
-const MOST_MISSED: u32 = 3;

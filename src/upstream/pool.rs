@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::SendStream;
@@ -119,6 +120,7 @@ impl Slot {
         request: Request<()>,
         end: bool,
     ) -> Result<(ResponseFuture, SendStream<Bytes>), Failure> {
+        self.0.liveness.asked();
         match &*self.0.phase.borrow() {
             // A clone, because a handle whose last stream has yet to open refuses the next.
             Phase::Open(sender) => sender
@@ -133,9 +135,16 @@ impl Slot {
         }
     }
 
+    /// See [`Liveness::confirm`](super::liveness::Liveness::confirm).
+    pub async fn confirm_alive(&self, round_trip: Duration) {
+        if !self.0.is_finished() {
+            self.0.liveness.confirm(round_trip).await;
+        }
+    }
+
     /// Data arrived on the stream.
     pub fn progressed(&self) {
-        self.0.progressed.set(true);
+        self.0.liveness.heard();
     }
 }
 

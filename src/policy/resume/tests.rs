@@ -9,13 +9,13 @@ struct Watch {
 
 impl Watch {
     fn new(query: &'static str) -> Self {
-        Self::of("pods", "application/json", query)
+        Self::of(false, "application/json", query)
     }
 
-    fn of(resource: &str, accept: &str, query: &'static str) -> Self {
+    fn of(expires: bool, accept: &str, query: &'static str) -> Self {
         let start = Instant::now();
         Self {
-            resume: Resume::new(query, accept, resource, start),
+            resume: Resume::new(query, accept, expires, start),
             query,
             start,
         }
@@ -109,7 +109,7 @@ fn bookmarks_that_we_added_are_hidden_but_move_the_cursor() {
 #[test]
 fn a_table_gets_bookmarks_only_after_its_columns() {
     let mut watch = Watch::of(
-        "pods",
+        false,
         "application/json;as=Table",
         "watch=1&resourceVersion=5",
     );
@@ -171,7 +171,7 @@ fn what_the_old_stream_delivered_during_a_move_is_not_repeated() {
 
 #[test]
 fn a_cut_among_deletions_of_one_version_loses_and_repeats_none() {
-    let mut watch = Watch::of("events", "", "watch=1&resourceVersion=5");
+    let mut watch = Watch::of(true, "", "watch=1&resourceVersion=5");
     let expiry = Event::Deleted(version(9));
     assert_eq!(
         [(); 2].map(|()| watch.resume.handle(expiry)),

@@ -68,7 +68,7 @@ impl Watch {
                 None,
             ),
         };
-        let resume = Resume::new(&query, "", "pods", shell.now);
+        let resume = Resume::new(&query, "", false, shell.now);
         Self {
             query,
             resume,
@@ -159,8 +159,9 @@ impl Watch {
             .as_ref()
             .zip(shell.fleet.pick(&shell.need))
             .is_some_and(|(stream, requests)| {
-                let kept_alive =
-                    shell.world.works(requests) && shell.fleet.health(requests).is_healthy();
+                let kept_alive = shell.world.server(requests).condition == Condition::Up
+                    && !shell.world.etcd_stall.contains(&shell.world.tick)
+                    && shell.fleet.health(requests).is_healthy();
                 kept_alive && !shell.fleet.health(stream.id).is_healthy()
             });
         self.left_behind = if behind { self.left_behind + 1 } else { 0 };

@@ -48,6 +48,8 @@ pub struct World {
     /// The revisions at which the watched resource changed.
     pub changes: Vec<u64>,
     pub etcd_stall: std::ops::Range<Tick>,
+    /// etcd answers only once in this many ticks.
+    pub etcd_period: Tick,
     pub probes_refused_until: Tick,
     pub probes_slow_until: Tick,
     pub restarts_change_versions: bool,
@@ -70,6 +72,7 @@ impl World {
             revision: 1,
             changes: Vec::new(),
             etcd_stall: 0..0,
+            etcd_period: 1,
             probes_refused_until: 0,
             probes_slow_until: 0,
             restarts_change_versions: false,
@@ -90,6 +93,7 @@ impl World {
             self.server(id).condition,
             Condition::Up | Condition::Stopping
         ) && !self.etcd_stall.contains(&self.tick)
+            && self.tick.is_multiple_of(self.etcd_period)
     }
 
     pub fn is_whole(&self) -> bool {
