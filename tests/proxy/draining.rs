@@ -75,11 +75,11 @@ async fn watches_leave_gradually_so_that_the_apiserver_can_exit() {
 
     cluster.a.shut_down(Shutdown::ClosePort);
     let mut revisions = Vec::new();
-    wait::until("the watches have left", async || {
+    // Only a few events: each goes out 200 times, and a flood would starve the moves.
+    for left in [199, 100, 0] {
+        wait::until("watches leave", async || cluster.a.watches() <= left).await;
         revisions.push(cluster.store.touch("pods", "web"));
-        cluster.a.watches() == 0
-    })
-    .await;
+    }
     release.send(()).unwrap();
     assert_eq!(write.await.unwrap().status, 201);
     revisions.push(cluster.store.revision());

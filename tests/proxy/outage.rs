@@ -131,7 +131,8 @@ async fn the_queue_of_waiting_requests_is_bounded() {
     let (_cluster, _proxy, client) = outage(Mode::Http, LONG_OUTAGE_WAIT).await;
     let clients = [(); 5].map(|()| client.reconnected());
     let mut requests = JoinSet::new();
-    for client in clients.iter().cycle().take(PLACES + 1).cloned() {
+    for number in 0..=PLACES {
+        let client = clients[number % clients.len()].clone();
         requests.spawn(async move { client.get(PODS).await });
     }
     let overflow = wait::within("one is refused", wait::DEADLINE * 2, requests.join_next()).await;
