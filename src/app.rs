@@ -26,6 +26,8 @@ pub enum Error {
     Config(#[from] ConfigError),
     #[error("cannot start: {0}")]
     Io(#[from] io::Error),
+    #[error("an essential task panicked; this is a bug")]
+    TaskLost,
 }
 
 /// Serves until SIGTERM or SIGINT. The calling thread becomes the data thread.
@@ -44,7 +46,7 @@ pub fn run(config: Config) -> Result<(), Error> {
     };
     if !config.keys.verifies_backends {
         tracing::warn!(
-            "no CA is set, so probes do not verify the apiservers: give --pki-dir or --kubeconfig"
+            "no CA is set, so probes do not verify the apiservers and carry no credentials: give --pki-dir, or a --kubeconfig that has a CA"
         );
     }
 
@@ -61,9 +63,9 @@ pub fn run(config: Config) -> Result<(), Error> {
             .http
             .as_ref()
             .map(|keys| &*Box::leak(Box::new(Gateway::new(proxy, config, keys))));
-        control::start(cluster, config);
+        let (mut controlling, mut accepting) = (JoinSet::new(), JoinSet::new());
+        control::start(cluster, config, &mut controlling);
         start_admin(admin, admin_listener)?;
-        let mut accepting = JoinSet::new();
         for (listener, mode) in listeners {
             tracing::info!(
                 address = listener.local_addr()?.to_string(),
@@ -77,6 +79,9 @@ pub fn run(config: Config) -> Result<(), Error> {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+            // A panic in a request costs only that request. Without these, we had better restart.
+            _ = controlling.join_next() => return Err(Error::TaskLost),
+            _ = accepting.join_next() => return Err(Error::TaskLost),
         }
         tracing::info!(connections = proxy.drain.open(), "shutting down");
         accepting.shutdown().await;

@@ -6,27 +6,27 @@ mod line;
 mod probe;
 mod vetting;
 
-use tokio::task::spawn_local;
+use tokio::task::JoinSet;
 
 use self::line::Caller;
 use crate::config::Config;
 use crate::upstream::cluster::Cluster;
 
-/// Starts the tasks that keep the cluster's picture current.
-pub fn start(cluster: &'static Cluster, config: &'static Config) {
+/// Starts the tasks that keep the cluster's picture current. None of them ever ends.
+pub fn start(cluster: &'static Cluster, config: &'static Config, tasks: &mut JoinSet<()>) {
     let caller: &Caller = Box::leak(Box::new(Caller::new(cluster, config)));
     let terminates = config.keys.http.is_some();
     let ids = cluster.fleet().ids();
     for id in ids {
         cluster.place(id, &[]);
-        spawn_local(probe::probe(caller, id, &config.ignore_checks));
-        spawn_local(probe::canary(caller, id));
+        tasks.spawn_local(probe::probe(caller, id, &config.ignore_checks));
+        tasks.spawn_local(probe::canary(caller, id));
         if terminates {
-            spawn_local(vetting::vet(caller, id, &config.header_names));
+            tasks.spawn_local(vetting::vet(caller, id, &config.header_names));
         }
     }
     if terminates {
-        spawn_local(api_groups::follow(caller));
+        tasks.spawn_local(api_groups::follow(caller));
     }
-    spawn_local(cluster.keep_time());
+    tasks.spawn_local(cluster.keep_time());
 }

@@ -13,6 +13,7 @@ use super::address::{BackendAddress, ListenAddress};
 use super::error::{ConfigError, Origin, Setting};
 use super::{Log, Mode};
 use crate::kube::front_proxy::HeaderNames;
+use crate::kube::query;
 use crate::kube::version::Minor;
 use crate::policy::settings::{Settings, Skew};
 
@@ -109,8 +110,16 @@ impl Text {
 
     pub fn parse(&self) -> Result<File, ConfigError> {
         toml::from_str(&self.content).map_err(|error| {
-            self.origin(error.span().unwrap_or_default().start)
-                .error(error.message())
+            let (message, origin) = (
+                error.message(),
+                self.origin(error.span().unwrap_or_default().start),
+            );
+            let remedy = REMEDIES
+                .iter()
+                .find(|(ending, _)| message.ends_with(ending));
+            origin.error(remedy.map_or(message.to_owned(), |(_, remedy)| {
+                format!("{message}: {remedy}")
+            }))
         })
     }
 
@@ -243,7 +252,21 @@ from_string!(
 );
 
 fn parse_duration(text: &str) -> Option<Duration> {
-    humantime::parse_duration(text)
-        .ok()
-        .filter(|duration| duration.as_secs() <= 24 * 3600)
+    query::duration(text).filter(|duration| duration.as_secs() <= 24 * 3600)
 }
+
+/// For the parser's messages that speak of Rust's types.
+const REMEDIES: [(&str, &str); 3] = [
+    (
+        "map, expected a sequence",
+        "write the heading in double brackets, as in [[listener]]",
+    ),
+    (
+        "expected a sequence",
+        "write a list in brackets, as in [\"a\", \"b\"]",
+    ),
+    (
+        "expected a nonzero u32",
+        "write a whole number from 1 up, without quotes",
+    ),
+];

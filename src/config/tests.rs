@@ -108,6 +108,10 @@ fn a_mistake_is_named_with_its_line() {
             "a.toml:3: \"a\\nb\" will not do",
         ),
         (
+            "[listener]",
+            "a.toml:2: invalid type: map, expected a sequence: write the heading in double",
+        ),
+        (
             "local_backend = 'z'",
             "a.toml:2: \"z\" is not among the backends",
         ),

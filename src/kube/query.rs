@@ -1,6 +1,7 @@
 //! Query strings, read as the apiserver reads them.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
@@ -14,6 +15,12 @@ pub fn value<'a>(query: &'a str, name: &str) -> Option<Cow<'a, str>> {
 /// A boolean parameter: anything but `0` and `false` is true, even an empty value.
 pub fn flag(query: &str, name: &str) -> Option<bool> {
     value(query, name).map(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+}
+
+/// A duration as Go writes one. Long ones are refused, since the parser panics on their sums.
+pub fn duration(text: &str) -> Option<Duration> {
+    let modest = text.len() <= 32 && text.bytes().filter(u8::is_ascii_digit).count() <= 11;
+    modest.then(|| humantime::parse_duration(text).ok())?
 }
 
 /// The parameters that `keep` accepts, byte for byte, each followed by `&`.

@@ -115,7 +115,7 @@ impl Resource {
 
 /// The client's own limit, from `?timeout=`.
 pub fn timeout(uri: &Uri) -> Option<Duration> {
-    let timeout = humantime::parse_duration(&query::value(uri.query()?, "timeout")?).ok()?;
+    let timeout = query::duration(&query::value(uri.query()?, "timeout")?)?;
     (!timeout.is_zero()).then_some(timeout)
 }
 
@@ -145,6 +145,13 @@ impl<'a> Target<'a> {
         let (group, version, rest) = match &segments[..] {
             ["api", version, rest @ ..] => ("", *version, rest),
             ["apis", group, version, rest @ ..] if !version.is_empty() => (*group, *version, rest),
+            // The aggregation layer passes this on too.
+            ["openapi", "v3", "apis", group, ..] => {
+                return Self {
+                    group,
+                    ..Self::default()
+                };
+            }
             _ => return Self::default(),
         };
         let (verb, rest) = match rest {
@@ -291,6 +298,10 @@ mod tests {
         let server = |line| class(line, &HeaderMap::new()).server;
         assert_eq!(server("GET /api/v1/nodes/n/proxy"), Server::Foreign);
         assert_eq!(server("GET /apis/metrics.k8s.io/v1beta1"), Server::Unknown);
+        assert_eq!(
+            server("GET /openapi/v3/apis/metrics.k8s.io/v1beta1"),
+            Server::Unknown
+        );
         assert_eq!(server("GET /apis/metrics.k8s.io"), Server::BuiltIn);
     }
 
@@ -302,5 +313,6 @@ mod tests {
         assert_eq!(read("/?timeout=1.5s"), Some(1500));
         assert_eq!(read("/?timeout=0s"), None);
         assert_eq!(read("/?timeout=soon"), None);
+        assert_eq!(read("/?timeout=18446744073709551615s1000ms"), None);
     }
 }

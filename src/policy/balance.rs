@@ -109,6 +109,16 @@ impl Fleet {
             .collect()
     }
 
+    /// The time over which watches spread their moves. Only a draining backend leaves any.
+    pub fn time_to_leave(&self, id: BackendId) -> Duration {
+        match self.health(id).state {
+            State::Draining => {
+                (Duration::from_millis(2) * self.health(id).active).min(Duration::from_secs(1))
+            }
+            _ => Duration::ZERO,
+        }
+    }
+
     /// For how much longer work that has no backend should wait for one.
     pub fn outage_left(&self, need: &Need) -> Duration {
         let hoped_for = self.ids().filter(|&id| self.is_eligible(id, need));
@@ -126,7 +136,7 @@ impl Fleet {
         let floor = match need.floor {
             Floor::None => None,
             Floor::Component(minor) => Some(minor),
-            Floor::Node => self.settings.min_version.or(self.local_version),
+            Floor::Node => self.settings.min_version.max(self.local_version),
         };
         self.local != Some(id)
             && self
@@ -135,11 +145,19 @@ impl Fleet {
                 .is_some_and(|version| Some(version) < floor)
     }
 
+    pub fn forbids(&self, id: BackendId, need: &Need) -> bool {
+        self.settings.skew == Skew::Strict && self.is_too_old(id, need)
+    }
+
+    /// False after a reboot, until the local backend has been seen.
+    pub fn knows_node_version(&self) -> bool {
+        self.local_version.is_some()
+    }
+
     fn is_eligible(&self, id: BackendId, need: &Need) -> bool {
         let rejects_us = need.certificate && self.health(id).trust == Trust::Rejected;
-        let forbidden = self.settings.skew == Skew::Strict && self.is_too_old(id, need);
         // A backend that is away may come back newer, or with other flags.
         let away = self.standing(id).rank.is_none();
-        !need.excluded.contains(id) && (away || !rejects_us && !forbidden)
+        !need.excluded.contains(id) && (away || !rejects_us && !self.forbids(id, need))
     }
 }

@@ -152,18 +152,15 @@ impl Fleet {
         &self.members[id.index()].standing
     }
 
-    /// Whether the next passing probe begins a new life, in which the version may differ.
+    /// Whether it may be another process, of another version, than when it last passed a probe.
     pub fn may_have_restarted(&self, id: BackendId) -> bool {
-        !self.health(id).readiness.started
+        let readiness = &self.health(id).readiness;
+        !readiness.started || !readiness.confirmed
     }
 
     /// Whether the backend as a whole has gone quiet, as opposed to one connection to it.
     pub fn is_silent(&self, id: BackendId) -> bool {
         self.health(id).pulse.is_silent(TICK, self.now)
-    }
-
-    pub fn round_trip(&self, id: BackendId) -> Duration {
-        self.health(id).pulse.round_trip
     }
 
     /// Rises whenever a backend that has started anew becomes healthy.
@@ -191,6 +188,10 @@ impl Fleet {
             .is_some_and(|at| now - at < Duration::from_secs(1));
         let member = &mut self.members[id.index()];
         let health = &mut member.health;
+        // A client's connection that has outlived the probe's shows that the process is the same.
+        if !health.readiness.confirmed && health.connections == 0 {
+            health.readiness.may_have_restarted();
+        }
         match observation {
             Observation::Probed(answer) => {
                 health.pulse.probe_ended(answer.as_ref(), now);
@@ -222,7 +223,7 @@ impl Fleet {
             }
             Observation::ProbeConnectionLost => {
                 member.probe_wanted = true;
-                health.readiness.may_have_restarted();
+                health.readiness.confirmed = false;
             }
             Observation::Reset => member.probe_wanted = true,
             Observation::SaidStopping => health.readiness.said_stopping(),

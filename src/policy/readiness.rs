@@ -87,13 +87,17 @@ impl Readiness {
     }
 
     pub fn unreachable(&mut self, how: Unreachable) {
-        self.may_have_restarted();
+        self.confirmed = false;
+        if matches!(how, Unreachable::Refused | Unreachable::Silent) {
+            self.may_have_restarted();
+        }
         self.failing.clear();
         self.settle(Verdict::Unreachable(how));
     }
 
+    /// From here on it has to show again that it has started.
     pub fn may_have_restarted(&mut self) {
-        (self.confirmed, self.started, self.forbidden_since) = (false, false, None);
+        (self.started, self.forbidden_since) = (false, None);
     }
 
     fn settle(&mut self, verdict: Verdict) {

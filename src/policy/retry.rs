@@ -112,6 +112,11 @@ impl Attempts {
 
     pub fn answered(&mut self, backend: BackendId, status: http::StatusCode) -> Next {
         self.ended(backend);
+        if self.replay == Replay::Safe && status.is_server_error() && self.in_flight > 0 {
+            self.failed.insert(backend);
+            self.losses += 1;
+            return Next::Wait;
+        }
         if self.replay != Replay::Guarded || status.is_success() || !self.in_doubt() {
             return Next::Deliver;
         }
@@ -259,6 +264,22 @@ mod tests {
             assert!(!attempts.can_hedge());
             assert_eq!(attempts.answered(a, StatusCode::CONFLICT), last);
         }
+    }
+
+    #[test]
+    fn a_sick_backends_error_does_not_beat_the_hedge() {
+        let [a, b] = backends();
+        let mut attempts = Attempts::new(Replay::Safe);
+        attempts.started(a);
+        attempts.started(b);
+        assert_eq!(
+            attempts.answered(a, StatusCode::GATEWAY_TIMEOUT),
+            Next::Wait
+        );
+        assert_eq!(
+            attempts.answered(b, StatusCode::INTERNAL_SERVER_ERROR),
+            Next::Deliver
+        );
     }
 
     #[test]

@@ -100,8 +100,7 @@ impl Exchange<'_> {
     async fn slot(&self, id: BackendId, lane: Lane) -> Result<Slot, Failure> {
         let slot = self.client.gateway.pool.slot(id, lane).await?;
         if self.outbound.class.replay == Replay::Never {
-            let round_trip = self.client.cluster().fleet().round_trip(id);
-            slot.confirm_alive(round_trip).await;
+            slot.confirm_alive().await;
         }
         Ok(slot)
     }

@@ -3,10 +3,12 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use h2::RecvStream;
 use hyper::body::{Body as _, Incoming};
+use tokio::time::sleep;
 
 use super::reply::{Gone, Sink};
 
@@ -23,7 +25,8 @@ pub struct Body {
 }
 
 pub enum Source {
-    Http2(RecvStream),
+    /// With the credit that is still owed for what [`Body::compact`] has read.
+    Http2(RecvStream, usize),
     Http1(Box<Incoming>),
 }
 
@@ -31,7 +34,7 @@ impl From<RecvStream> for Body {
     fn from(stream: RecvStream) -> Self {
         Self {
             gathered: Bytes::new(),
-            rest: (!stream.is_end_stream()).then_some(Source::Http2(stream)),
+            rest: (!stream.is_end_stream()).then_some(Source::Http2(stream, 0)),
         }
     }
 }
@@ -54,15 +57,7 @@ impl Body {
     pub async fn gather(&mut self, mut allow: impl FnMut(usize) -> bool) -> Result<(), Broken> {
         while let Some(chunk) = poll_fn(|cx| self.poll_rest(cx)).await? {
             let allowed = allow(chunk.len());
-            self.gathered = match std::mem::take(&mut self.gathered) {
-                // The usual case: one chunk is all there is.
-                earlier if earlier.is_empty() => chunk,
-                earlier => {
-                    let mut joined = BytesMut::from(earlier);
-                    joined.extend_from_slice(&chunk);
-                    joined.freeze()
-                }
-            };
+            append(&mut self.gathered, chunk);
             if !allowed {
                 break;
             }
@@ -82,14 +77,22 @@ impl Body {
     /// Passes the whole body on, no faster than the receiver takes it. If the sender breaks off,
     /// the sink is dropped unfinished, which tells the receiver so.
     pub async fn pump(mut self, mut sink: Sink, mut progressed: impl FnMut()) {
+        let mut stalling = None;
         let pumped = poll_fn(|cx| -> Poll<Result<(), Gone>> {
             loop {
-                ready!(sink.poll_room(cx))?;
+                if sink.poll_room(cx)?.is_pending() {
+                    // Not at once: a list fills the sink all the time, and would only be copied.
+                    let stall = stalling.get_or_insert_with(|| Box::pin(sleep(STALL)));
+                    ready!(stall.as_mut().poll(cx));
+                    self.compact(cx);
+                    return Poll::Pending;
+                }
                 let chunk = match self.poll_chunk(cx) {
                     Poll::Ready(Ok(chunk)) => chunk.unwrap_or_default(),
                     Poll::Ready(Err(Broken)) => return Poll::Ready(Ok(())),
                     Poll::Pending => return sink.poll_gone(cx).map(Err),
                 };
+                stalling = None;
                 progressed();
                 sink.send(chunk, self.is_finished())?;
                 if self.is_finished() {
@@ -98,6 +101,19 @@ impl Body {
             }
         });
         let _ = pumped.await;
+    }
+
+    /// While the receiver stalls, joins what arrives without giving credit for it. h2 keeps some
+    /// 250 bytes for each unread frame, and a followed log has a frame for each line.
+    fn compact(&mut self, cx: &mut Context<'_>) {
+        let Some(Source::Http2(stream, owed)) = &mut self.rest else {
+            return;
+        };
+        // An end or an error is still there for the next read.
+        while let Poll::Ready(Some(Ok(chunk))) = stream.poll_data(cx) {
+            *owed += chunk.len();
+            append(&mut self.gathered, chunk);
+        }
     }
 
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Broken>> {
@@ -117,8 +133,11 @@ impl Body {
 impl Source {
     /// Some bytes, and whether they are the last. Trailers are dropped: the API has none.
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, bool), Broken>> {
+        if let Self::Http2(stream, owed @ 1..) = self {
+            let _ = stream.flow_control().release_capacity(std::mem::take(owed));
+        }
         let read = match self {
-            Self::Http2(stream) => ready!(stream.poll_data(cx))
+            Self::Http2(stream, _) => ready!(stream.poll_data(cx))
                 .transpose()
                 .map_err(|_| Broken)?
                 .map(|chunk| {
@@ -133,3 +152,17 @@ impl Source {
         Poll::Ready(Ok(read.unwrap_or((Bytes::new(), true))))
     }
 }
+
+fn append(bytes: &mut Bytes, chunk: Bytes) {
+    *bytes = match std::mem::take(bytes) {
+        // The usual case: one chunk is all there is.
+        earlier if earlier.is_empty() => chunk,
+        earlier => {
+            let mut joined = BytesMut::from(earlier);
+            joined.extend_from_slice(&chunk);
+            joined.freeze()
+        }
+    };
+}
+
+const STALL: Duration = Duration::from_millis(100);

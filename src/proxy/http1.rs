@@ -14,6 +14,7 @@ use tokio_rustls::server::TlsStream;
 use super::client::Client;
 use super::drain::Open;
 use super::gateway::LARGEST_HEAD;
+use super::outbound::MOST_HEADERS;
 use super::reply::Reply;
 use super::{pipe, request};
 use crate::net::read_ahead::ReadAhead;
@@ -29,7 +30,8 @@ pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _open: Open<'s
     server
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
-        .max_buf_size(LARGEST_HEAD);
+        .max_buf_size(LARGEST_HEAD)
+        .max_headers(MOST_HEADERS);
     let mut connection = pin!(
         server
             .serve_connection(TokioIo::new(tls), service)

@@ -12,6 +12,9 @@ use crate::kube::status::{Reason, Refusal};
 use crate::kube::version::Minor;
 use crate::policy::balance::Floor;
 
+/// Far below what a `HeaderMap` can hold, since we add to it.
+pub const MOST_HEADERS: usize = 1000;
+
 pub struct Outbound {
     pub method: Method,
     /// With scheme and authority, as HTTP/2 wants it.
@@ -34,6 +37,11 @@ impl Outbound {
         if method == Method::CONNECT {
             return Err(
                 Reason::BadRequest.because("this is the Kubernetes API, not a forward proxy")
+            );
+        }
+        if headers.len() > MOST_HEADERS {
+            return Err(
+                Reason::BadRequest.because(format!("the request has over {MOST_HEADERS} headers"))
             );
         }
         let upgrade = matches!(class.kind, Kind::Upgrade { .. });

@@ -143,8 +143,12 @@ impl Hello {
 }
 
 async fn condemned(cluster: &Cluster, id: BackendId, need: &Need) {
+    // Only then can the client be newer than we allowed for. One that connected before the local
+    // apiserver was upgraded is as old as it was.
+    let placed_blindly = !cluster.fleet().knows_node_version();
     let draining = cluster.when(|fleet| {
-        let cut = fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None;
+        let cut = fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None
+            || placed_blindly && fleet.forbids(id, need);
         cut.then(|| fleet.health(id).state == State::Draining)
     });
     if draining.await {

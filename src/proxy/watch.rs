@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{StatusCode, header};
-use tokio::time::{sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use super::body::Body;
 use super::client::Client;
@@ -174,7 +174,16 @@ impl Watch {
         // The old stream goes on meanwhile, until it must go. With no cursor it has to wait, since
         // the new one will start from the beginning.
         let overlaps = subscription.resume.borrow().cursor().is_some();
-        let mut relocation = pin!(relocate(&subscription, self.format, refusal));
+        let turn = if self.stream.is_some() {
+            cluster.fleet().time_to_leave(id).mul_f32(fastrand::f32())
+        } else {
+            Duration::ZERO
+        };
+        let format = self.format;
+        let mut relocation = pin!(async {
+            sleep(turn).await;
+            relocate(&subscription, format, refusal).await
+        });
         let outcome = loop {
             let expelled = cluster
                 .until(|fleet| fleet.pressure_on(id, &subscription.need()) == Pressure::Expel);

@@ -86,6 +86,7 @@ impl Connection {
             Ok((driver, _)) => Phase::Open(driver.sender.clone()),
             Err(error) => Phase::Failed(error.to_string()),
         });
+        self.liveness.heard();
         self.dialed.notify_waiters();
         let Ok((mut driver, pings)) = opened else {
             return;
@@ -155,6 +156,8 @@ async fn open(
         .initial_connection_window_size(window * (MOST_STREAMS as u32 + 1))
         .initial_max_send_streams(MOST_STREAMS)
         .max_header_list_size(1 << 20)
+        // Stalled watches of small events must not add up to what h2 takes for an attack.
+        .data_frame_budget(window as usize * MOST_STREAMS * 4)
         .max_local_error_reset_streams(None)
         .enable_push(false)
         .handshake(cork.handle());

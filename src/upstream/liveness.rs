@@ -13,35 +13,28 @@ use crate::policy::ids::BackendId;
 
 #[derive(Default)]
 pub struct Liveness {
-    /// Since when a request has waited with nothing at all arriving.
-    quiet_since: Cell<Option<Instant>>,
-    heard_lately: Cell<bool>,
+    last_heard: Cell<Option<Instant>>,
     ping_wanted: Notify,
+    /// Someone waits on `revived`.
+    awaited: Cell<bool>,
     revived: Notify,
 }
 
 impl Liveness {
-    pub fn asked(&self) {
-        self.quiet_since
-            .update(|since| since.or_else(|| Some(Instant::now())));
-    }
-
     pub fn heard(&self) {
-        self.heard_lately.set(true);
-        if self.quiet_since.take().is_some() {
+        self.last_heard.set(Some(Instant::now()));
+        if self.awaited.take() {
             self.revived.notify_waiters();
         }
     }
 
-    /// Waits for a sign of life if the connection has gone quiet. A killed apiserver keeps its
-    /// sockets open while its memory is freed, and a frozen one for good; a write that is sent to
-    /// either has an unknown outcome, while one that is held back can still go elsewhere.
-    pub async fn confirm(&self, round_trip: Duration) {
-        if self
-            .quiet_since
-            .get()
-            .is_some_and(|since| since.elapsed() > QUIET + round_trip * 2)
-        {
+    /// Waits for a sign of life, unless there has just been one. A killed apiserver keeps its
+    /// sockets open while its memory is freed, and a frozen one runs what it finds in them whenever
+    /// it wakes. A write that is sent to either has an unknown outcome; one held back can still go
+    /// elsewhere.
+    pub async fn confirm(&self) {
+        if !self.heard_within(JUST_NOW) {
+            self.awaited.set(true);
             self.ping_wanted.notify_one();
             self.revived.notified().await;
         }
@@ -60,7 +53,7 @@ impl Liveness {
             let wanted = timeout(PING_INTERVAL, self.ping_wanted.notified())
                 .await
                 .is_ok();
-            let due = !self.heard_lately.take() && streams.get() > 0;
+            let due = !self.heard_within(PING_INTERVAL) && streams.get() > 0;
             if !(wanted || due) || pings.send_ping(Ping::opaque()).is_err() {
                 continue;
             }
@@ -69,7 +62,7 @@ impl Liveness {
                 .await
                 .is_err()
             {
-                let excused = self.heard_lately.take() || cluster.fleet().is_silent(id);
+                let excused = self.heard_within(PING_INTERVAL) || cluster.fleet().is_silent(id);
                 missed = if excused { 0 } else { missed + 1 };
                 if missed == MOST_MISSED {
                     return;
@@ -79,8 +72,14 @@ impl Liveness {
             cluster.traffic(id, |traffic| traffic.heard());
         }
     }
+
+    fn heard_within(&self, period: Duration) -> bool {
+        self.last_heard
+            .get()
+            .is_some_and(|at| at.elapsed() < period)
+    }
 }
 
-const QUIET: Duration = Duration::from_millis(10);
+const JUST_NOW: Duration = Duration::from_millis(1);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const MOST_MISSED: u32 = 3;

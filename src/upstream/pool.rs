@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use h2::SendStream;
@@ -120,7 +119,6 @@ impl Slot {
         request: Request<()>,
         end: bool,
     ) -> Result<(ResponseFuture, SendStream<Bytes>), Failure> {
-        self.0.liveness.asked();
         match &*self.0.phase.borrow() {
             // A clone, because a handle whose last stream has yet to open refuses the next.
             Phase::Open(sender) => sender
@@ -136,9 +134,9 @@ impl Slot {
     }
 
     /// See [`Liveness::confirm`](super::liveness::Liveness::confirm).
-    pub async fn confirm_alive(&self, round_trip: Duration) {
+    pub async fn confirm_alive(&self) {
         if !self.0.is_finished() {
-            self.0.liveness.confirm(round_trip).await;
+            self.0.liveness.confirm().await;
         }
     }
 

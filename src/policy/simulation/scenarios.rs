@@ -99,6 +99,26 @@ fn a_refused_dial_cuts_nothing_while_connections_live() {
 }
 
 #[test]
+fn a_lost_probe_connection_is_no_restart_while_clients_connections_live() {
+    let (mut simulation, [local, ..]) = (Simulation::with_defaults(), ids());
+    simulation.shell.fleet.traffic(local).connections(1);
+    simulation.shell.world.probes_refused_until = LONG;
+    simulation
+        .shell
+        .observe(local, Observation::ProbeConnectionLost);
+    for _ in 0..ticks(2000) {
+        simulation.step();
+        assert_eq!(
+            (
+                simulation.state(local),
+                simulation.shell.fleet.standing(local).life
+            ),
+            (State::Ready, 1)
+        );
+    }
+}
+
+#[test]
 fn each_flap_keeps_a_backend_out_for_longer() {
     let (mut simulation, [_, other, _]) = (Simulation::with_defaults(), ids());
     let holds = [(); 3].map(|()| {
