@@ -237,11 +237,15 @@ impl<'a> Exchange<'a> {
 
     fn lost(&self, id: BackendId, failure: Failure, progress: &mut Progress) -> Next {
         let gateway = self.client.gateway;
-        progress.last_cause = format!(
-            "{}: {}",
-            self.client.cluster().backend(id).address,
-            failure.cause
-        );
+        let cluster = self.client.cluster();
+        let (address, fleet) = (&cluster.backend(id).address, cluster.fleet());
+        // If we closed the connection ourselves, h2's "broken pipe" would mislead.
+        let cause = if fleet.standing(id).gone {
+            &fleet.health(id).why
+        } else {
+            &failure.cause
+        };
+        progress.last_cause = format!("{address}: {cause}");
         let next = progress.attempts.lost(
             id,
             failure.loss,

@@ -1,6 +1,6 @@
 //! `http` mode: terminates TLS and hands the connection to the driver for its protocol.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -42,6 +42,7 @@ pub struct Gateway {
     /// Paces watches that move, so that the apiserver they move to still has time for leases.
     pub(super) moves: Semaphore,
     pub(super) refresher: Refresher,
+    pub(super) last_end_logged: Cell<Option<Instant>>,
 }
 
 impl Gateway {
@@ -65,6 +66,7 @@ impl Gateway {
             replay_memory: Semaphore::new(REPLAY_MEMORY),
             moves: Semaphore::new(MOVES_AT_ONCE),
             refresher: Refresher::new(config.warm_custom_resources),
+            last_end_logged: Cell::new(None),
         }
     }
 

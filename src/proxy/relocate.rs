@@ -14,10 +14,22 @@ use crate::kube::event::{Event, Format};
 use crate::policy::balance::Need;
 use crate::policy::ids::BackendSet;
 
-/// No backend will. `refusal` is the last ERROR event that one gave as its reason.
-#[derive(Default)]
-pub struct Stranded {
-    pub refusal: Option<Bytes>,
+/// Why no backend will.
+#[derive(Debug, thiserror::Error)]
+pub enum Stranded {
+    #[error("it has no exact position to continue from, or no time left")]
+    Unresumable,
+    #[error("its stream kept breaking")]
+    Unstable,
+    #[error("no backend is available")]
+    NoBackend,
+    #[error("the other backends were too busy to take it")]
+    Busy,
+    #[error("its client is no longer allowed to watch, or the resource has changed")]
+    Denied,
+    /// With the last ERROR event, which is for the client.
+    #[error("every backend refused its position")]
+    Refused(Option<Bytes>),
 }
 
 pub async fn relocate(
@@ -26,40 +38,43 @@ pub async fn relocate(
     mut refusal: Option<Bytes>,
 ) -> Result<Stream, Stranded> {
     let (client, resume) = (&*subscription.client, &subscription.resume);
+    let (gateway, cluster) = (client.gateway, client.cluster());
+    let next_query = || {
+        resume
+            .borrow()
+            .next_query(subscription.query(), Instant::now())
+            .ok_or(Stranded::Unresumable)
+    };
     // Those whose cache is cold, or that shed load: worth asking again, unlike one that said 410.
     let mut busy = BackendSet::default();
     let mut rounds = 0;
     loop {
-        let next_query = || {
-            resume
-                .borrow()
-                .next_query(subscription.query(), Instant::now())
-        };
-        next_query().ok_or_else(Stranded::default)?;
+        next_query()?;
         // Before a permit is taken, which watches that do have a backend may need.
-        let queue = &client.gateway.proxy.queue;
-        queue
+        gateway
+            .proxy
+            .queue
             .wait(|| subscription.need(), None)
             .await
-            .ok_or_else(Stranded::default)?;
-        let pace = client.gateway.moves.acquire().await;
+            .ok_or(Stranded::NoBackend)?;
+        let pace = gateway.moves.acquire().await;
         let declined = resume.borrow().refused().union(busy);
-        let excluded = declined.union(client.cluster().fleet().shunned_by(&subscription.need()));
-        if !declined.is_empty()
-            && client
-                .cluster()
+        let excluded = declined.union(cluster.fleet().shunned_by(&subscription.need()));
+        let none_left = || {
+            cluster
                 .fleet()
                 .pick(&Need {
                     excluded,
                     ..subscription.need()
                 })
                 .is_none()
-        {
-            if busy.is_empty() || rounds == MOST_ROUNDS {
-                // A busy backend may yet take it, so the client is not told to list again.
-                return Err(Stranded {
-                    refusal: refusal.filter(|_| busy.is_empty()),
-                });
+        };
+        if !declined.is_empty() && none_left() {
+            if busy.is_empty() {
+                return Err(Stranded::Refused(refusal));
+            }
+            if rounds == MOST_ROUNDS {
+                return Err(Stranded::Busy);
             }
             drop(pace);
             (busy, rounds) = (BackendSet::default(), rounds + 1);
@@ -68,9 +83,9 @@ pub async fn relocate(
         }
 
         let cursor = resume.borrow().cursor();
-        let outbound = next_query()
-            .and_then(|query| subscription.request(query))
-            .ok_or_else(Stranded::default)?;
+        let outbound = subscription
+            .request(next_query()?)
+            .ok_or(Stranded::Denied)?;
         let mut exchange = Exchange::new(client, &outbound, Body::default());
         exchange.longest_wait = Some(Duration::ZERO);
         if !declined.is_empty() {
@@ -79,22 +94,19 @@ pub async fn relocate(
         let answer = match timeout(OPEN_TIMEOUT, exchange.fetch()).await {
             Ok(Ok(answer)) => answer,
             // The last backend went away just now.
-            Ok(Err(_)) if client.cluster().fleet().pick(&exchange.need()).is_none() => continue,
-            _ => return Err(Stranded::default()),
+            Ok(Err(_)) if cluster.fleet().pick(&exchange.need()).is_none() => continue,
+            _ => return Err(Stranded::Busy),
         };
         drop(pace);
         let (id, status) = (answer.origin.backend(), answer.head.status);
-        if status == StatusCode::TOO_MANY_REQUESTS
-            || status == StatusCode::GONE
-            || status.is_server_error()
-        {
+        if matches!(status.as_u16(), 410 | 429 | 500..) {
             busy.insert(id);
             continue;
         }
         let mut stream = Stream::of(answer);
         // Say, an expired token. The client will come back with a new one.
         if status != StatusCode::OK || stream.format() != format {
-            return Err(Stranded::default());
+            return Err(Stranded::Denied);
         }
 
         // A cursor that is too old gets a 200 first, and the 410 as an event just after.
@@ -109,7 +121,12 @@ pub async fn relocate(
             Ok(item) => stream.put_back(item),
             Err(_quiet) => {}
         }
-        return Ok(stream);
+        // The old stream, which may have been read meanwhile, can have turned unreadable.
+        return if resume.borrow().is_lost() {
+            Err(Stranded::Unresumable)
+        } else {
+            Ok(stream)
+        };
     }
 }
 

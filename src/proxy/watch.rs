@@ -23,6 +23,7 @@ use crate::kube::event::Format;
 use crate::kube::groups::Server;
 use crate::kube::request::Resource;
 use crate::policy::fleet::{Fleet, Pressure};
+use crate::policy::ids::BackendId;
 use crate::policy::resume::Handling;
 
 struct Watch {
@@ -144,96 +145,120 @@ impl Watch {
     /// Finds the watch another stream, or ends it. Returns whether it goes on.
     async fn recover(&mut self, pause: Pause) -> bool {
         let subscription = self.subscription.clone();
-        let (cluster, counters) = (
-            subscription.client.cluster(),
-            &subscription.client.gateway.proxy.counters,
-        );
         let Some(id) = subscription.backend.get() else {
             return false;
         };
+        let resume = &subscription.resume;
         let mut refusal = None;
         match pause {
             Pause::Stopping => return self.end(None).await,
-            Pause::Ended { clean }
-                if !subscription
-                    .resume
-                    .borrow_mut()
-                    .survives_end(clean, Instant::now()) =>
-            {
-                counters.watches_ended.increment((!clean).into());
-                return self.end(None).await;
+            Pause::Ended { clean } => {
+                self.stream = None;
+                let goes_on = resume.borrow_mut().survives_end(clean, Instant::now());
+                let is_natural = clean && (!goes_on || resume.borrow().is_lost());
+                if is_natural || !goes_on {
+                    return self.end((!is_natural).then_some(Stranded::Unstable)).await;
+                }
             }
-            Pause::Ended { .. } => self.stream = None,
             Pause::Refused(event) => {
-                subscription.resume.borrow_mut().refused_by(id);
+                resume.borrow_mut().refused_by(id);
                 (self.stream, refusal) = (None, Some(event));
             }
-            Pause::Pressed => subscription.resume.borrow_mut().forget_refusals(),
+            Pause::Pressed => resume.borrow_mut().forget_refusals(),
         }
 
-        // The old stream goes on meanwhile, until it must go. With no cursor it has to wait, since
-        // the new one will start from the beginning.
-        let overlaps = subscription.resume.borrow().cursor().is_some();
-        let turn = if self.stream.is_some() {
-            cluster.fleet().time_to_leave(id).mul_f32(fastrand::f32())
-        } else {
-            Duration::ZERO
-        };
-        let format = self.format;
-        let mut relocation = pin!(async {
-            sleep(turn).await;
-            relocate(&subscription, format, refusal).await
-        });
-        let outcome = loop {
-            let expelled = cluster
-                .until(|fleet| fleet.pressure_on(id, &subscription.need()) == Pressure::Expel);
-            tokio::select! {
-                biased;
-                () = expelled, if self.stream.is_some() => self.stream = None,
-                outcome = &mut relocation => break outcome,
-                paused = poll_fn(|cx| match &mut self.stream {
-                    Some(old) if overlaps => poll_events(&subscription, old, &mut self.sink, cx),
-                    _ => self.sink.poll_gone(cx).map(Err),
-                }) => match paused {
-                    Ok(_) => self.stream = None,
-                    Err(Gone) => return false,
-                },
-                () = cluster.until(|_| cluster.is_stopping()) => return self.end(None).await,
-            }
-        };
-        let is_lost = subscription.resume.borrow().is_lost();
-        match outcome.and_then(|stream| {
-            if is_lost {
-                Err(Stranded::default())
-            } else {
-                Ok(stream)
-            }
-        }) {
-            Ok(stream) => {
-                counters.watches_resumed.increment(1);
-                subscription.resume.borrow_mut().continued();
+        match self.find_stream(id, refusal).await {
+            None => return self.end(None).await,
+            Some(Ok(stream)) => {
+                subscription
+                    .client
+                    .gateway
+                    .proxy
+                    .counters
+                    .watches_resumed
+                    .increment(1);
+                resume.borrow_mut().continued();
                 subscription.backend.set(Some(stream.backend()));
                 (self.stream, self.leaves_at, self.epoch) = (Some(stream), Pressure::Move, 0);
             }
-            Err(_) if self.stream.is_some() => self.leaves_at = Pressure::Expel,
-            Err(Stranded { refusal }) => {
-                counters.watches_ended.increment(1);
-                return self.end(refusal).await;
-            }
+            Some(Err(_)) if self.stream.is_some() => self.leaves_at = Pressure::Expel,
+            Some(Err(stranded)) => return self.end(Some(stranded)).await,
         }
         true
     }
 
+    /// The old stream, if it is still open, goes on meanwhile until it must go. `None` if the
+    /// client leaves or the proxy stops.
+    async fn find_stream(
+        &mut self,
+        old: BackendId,
+        refusal: Option<Bytes>,
+    ) -> Option<Result<Stream, Stranded>> {
+        let Self {
+            subscription,
+            sink,
+            stream,
+            format,
+            ..
+        } = self;
+        let cluster = subscription.client.cluster();
+        // With no cursor the old stream has to wait, since the new one starts from the beginning.
+        let overlaps = subscription.resume.borrow().cursor().is_some();
+        let spread = stream.as_ref().map(|_| cluster.fleet().time_to_leave(old));
+        let mut relocation = pin!(async {
+            if let Some(spread) = spread {
+                sleep(spread.mul_f32(fastrand::f32())).await;
+            }
+            relocate(subscription, *format, refusal).await
+        });
+        loop {
+            let expelled = cluster
+                .until(|fleet| fleet.pressure_on(old, &subscription.need()) == Pressure::Expel);
+            tokio::select! {
+                biased;
+                () = expelled, if stream.is_some() => *stream = None,
+                outcome = &mut relocation => return Some(outcome),
+                paused = poll_fn(|cx| match stream {
+                    Some(stream) if overlaps => poll_events(subscription, stream, sink, cx),
+                    _ => sink.poll_gone(cx).map(Err),
+                }) => *stream = paused.ok().map(|_| None)?,
+                () = cluster.until(|_| cluster.is_stopping()) => return None,
+            }
+        }
+    }
+
     /// A clean end, after which client-go watches again. After a reset it would list again.
-    async fn end(&mut self, last_event: Option<Bytes>) -> bool {
+    async fn end(&mut self, stranded: Option<Stranded>) -> bool {
         self.stream = None;
         self.subscription.backend.set(None);
-        if last_event.is_none() {
-            let earliest = self.subscription.resume.borrow().earliest_end();
-            sleep_until(earliest.into()).await;
+        if let Some(why) = &stranded {
+            self.report_end(why);
         }
-        let _ = self.sink.send(last_event.unwrap_or_default(), true);
+        let last_event = match stranded {
+            Some(Stranded::Refused(Some(event))) => event,
+            _ => {
+                let earliest = self.subscription.resume.borrow().earliest_end();
+                sleep_until(earliest.into()).await;
+                Bytes::new()
+            }
+        };
+        let _ = self.sink.send(last_event, true);
         false
+    }
+
+    fn report_end(&self, why: &Stranded) {
+        let gateway = self.subscription.client.gateway;
+        gateway.proxy.counters.watches_ended.increment(1);
+        // They end by the hundred, or at any client's wish.
+        if gateway
+            .last_end_logged
+            .get()
+            .is_none_or(|at| at.elapsed() > Duration::from_secs(5))
+        {
+            gateway.last_end_logged.set(Some(Instant::now()));
+            let (path, why) = (self.subscription.uri.path(), why.to_string());
+            tracing::info!(path, why, "a watch could not be continued");
+        }
     }
 }
 
