@@ -119,6 +119,40 @@ fn a_lost_probe_connection_is_no_restart_while_clients_connections_live() {
 }
 
 #[test]
+fn time_in_which_the_proxy_did_not_run_is_held_against_nobody() {
+    let mut simulation = Simulation::with_defaults();
+    // Questions are open when the proxy stops, and it has yet to read the answers when it wakes.
+    ids()
+        .into_iter()
+        .for_each(|id| simulation.shell.world.afflict(id, Condition::Frozen, LONG));
+    simulation.run(ticks(1500));
+    simulation.shell.now += Duration::from_secs(60);
+    simulation.step();
+    assert_eq!(ids().map(|id| simulation.state(id)), [State::Ready; 3]);
+}
+
+#[test]
+fn requests_wait_through_the_first_ten_seconds_of_an_outage_and_no_longer() {
+    let mut simulation = Simulation::with_defaults();
+    ids()
+        .into_iter()
+        .for_each(|id| simulation.shell.world.afflict(id, Condition::Gone, LONG));
+    let waited = simulation.milliseconds_until(|it| it.requests.failed_reads > 0);
+    assert!((10_000..10_500).contains(&waited), "{waited} ms");
+    simulation.run(ticks(2000));
+}
+
+#[test]
+fn nobody_is_suspect_while_all_are_equally_slow() {
+    let mut simulation = Simulation::with_defaults();
+    ids()
+        .into_iter()
+        .for_each(|id| simulation.shell.world.afflict(id, Condition::Slow, LONG));
+    simulation.run(ticks(10_000));
+    assert_eq!(ids().map(|id| simulation.state(id)), [State::Ready; 3]);
+}
+
+#[test]
 fn each_flap_keeps_a_backend_out_for_longer() {
     let (mut simulation, [_, other, _]) = (Simulation::with_defaults(), ids());
     let holds = [(); 3].map(|()| {
