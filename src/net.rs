@@ -6,3 +6,4 @@ pub mod host;
 pub mod read_ahead;
 pub mod relay;
 pub mod socket;
+mod splice;

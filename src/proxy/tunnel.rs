@@ -1,6 +1,6 @@
 //! An upgraded connection: exec, attach, port-forward or a watch, over WebSocket or SPDY alike.
 
-use hyper::upgrade::OnUpgrade;
+use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 
 use super::attempt::Answer;
@@ -10,7 +10,7 @@ use super::reply::Reply;
 use super::request::refuse;
 use crate::kube::request::Kind;
 use crate::kube::status::Reason;
-use crate::net::relay::{Side, Until, relay};
+use crate::net::relay::{Side, Stream, Until, relay};
 use crate::policy::fleet::Pressure;
 
 /// `answer` is the backend's own 101. Without one, raw bytes from a client would be read as
@@ -56,3 +56,5 @@ pub async fn serve(
         () = evicted => {}
     }
 }
+
+impl Stream for TokioIo<Upgraded> {}
