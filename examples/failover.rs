@@ -34,9 +34,7 @@ fn main() -> ExitCode {
 async fn demonstrate() -> ExitCode {
     let (pki, store) = (Pki::generate(), Store::default());
     let mut servers = NAMES.map(|_| StandIn::start(&pki, &store));
-    let addresses = servers
-        .each_ref()
-        .map(|server| server.address().to_string());
+    let addresses = servers.each_ref().map(|server| server.address().to_string());
     let config = format!(
         "mode = 'http'\nbackends = {addresses:?}\ntls.pki_dir = {:?}\n{QUICK_RETURN}",
         pki.dir()
@@ -46,19 +44,13 @@ async fn demonstrate() -> ExitCode {
         proxy.wait_for_state(address, "ready").await;
         proxy.wait_for_front_proxy(address).await;
     }
-    println!(
-        "apilane listens on {}, in front of three stand-in apiservers.",
-        proxy.address()
-    );
+    println!("apilane listens on {}, in front of three stand-in apiservers.", proxy.address());
     println!("One client reads, creates pods and watches them, on one connection.\n");
 
     let client = Client::new(proxy.address(), &pki).certificate(&pki.ca.client("demo", &[]));
     let first_revision = store.revision();
-    let watch = Watch::open(
-        &client,
-        &format!("{PODS}?watch=true&resourceVersion={first_revision}"),
-    )
-    .await;
+    let watch =
+        Watch::open(&client, &format!("{PODS}?watch=true&resourceVersion={first_revision}")).await;
     let tally = Tally::default();
     let load = async {
         tokio::join!(
@@ -77,9 +69,7 @@ async fn demonstrate() -> ExitCode {
 }
 
 async fn roll(servers: &mut [StandIn; 3], proxy: &Proxy, tally: &Tally) {
-    let addresses = servers
-        .each_ref()
-        .map(|server| server.address().to_string());
+    let addresses = servers.each_ref().map(|server| server.address().to_string());
     println!(
         "{:<12}{:>24}{:>14}{:>14}",
         "", "reads served by A, B, C", "failed reads", "watch events"
@@ -89,13 +79,8 @@ async fn roll(servers: &mut [StandIn; 3], proxy: &Proxy, tally: &Tally) {
         tally.recent_reads.take();
         sleep(Duration::from_secs(1)).await;
         let served = tally.recent_reads.take();
-        let [a, b, c] = addresses
-            .each_ref()
-            .map(|address| served.get(address).unwrap_or(&0));
-        let (failed, events) = (
-            tally.failed_reads.get() - failed,
-            tally.events.get() - events,
-        );
+        let [a, b, c] = addresses.each_ref().map(|address| served.get(address).unwrap_or(&0));
+        let (failed, events) = (tally.failed_reads.get() - failed, tally.events.get() - events);
         println!("{phase:<12}{a:>12}{b:>6}{c:>6}{failed:>14}{events:>14}");
     };
     show("all ready").await;
@@ -123,9 +108,7 @@ async fn read(client: &Client, tally: &Tally) {
                 tally.failed_reads.update(|count| count + 1);
             }
         }
-        tally
-            .slowest_read
-            .update(|slowest| slowest.max(began.elapsed()));
+        tally.slowest_read.update(|slowest| slowest.max(began.elapsed()));
         sleep(Duration::from_millis(2)).await;
     }
 }
@@ -175,10 +158,7 @@ impl Tally {
         }
         let created = self.created.into_inner();
         let doubled = stored.values().filter(|copies| **copies > 1).count();
-        let lost = created
-            .iter()
-            .filter(|number| !stored.contains_key(number))
-            .count();
+        let lost = created.iter().filter(|number| !stored.contains_key(number)).count();
         let (failed, watch_fault) = (self.failed_reads.get(), self.watch_fault.into_inner());
 
         println!(
@@ -191,9 +171,7 @@ impl Tally {
             created.len(),
             self.unknown_creates.get()
         );
-        let verdict = watch_fault
-            .as_deref()
-            .unwrap_or("none missed or repeated, on one stream");
+        let verdict = watch_fault.as_deref().unwrap_or("none missed or repeated, on one stream");
         println!("watch        {} events, {verdict}", self.events.get());
         println!("connections  {connections}");
         match (failed, doubled, lost, watch_fault) {

@@ -34,25 +34,18 @@ pub enum Error {
 pub fn run(config: Config) -> Result<(), Error> {
     // What lasts as long as the process is leaked, which spares each request its reference counts.
     let config: &Config = Box::leak(Box::new(config));
-    let bound = config
-        .listeners
-        .iter()
-        .map(|listener| Ok((bind(&listener.address)?, listener.mode)));
+    let bound =
+        config.listeners.iter().map(|listener| Ok((bind(&listener.address)?, listener.mode)));
     let listeners = bound.collect::<Result<Vec<_>, ConfigError>>()?;
     let admin_listener = bind(&config.admin)?;
-    let admin = Admin {
-        status: SharedStatus::default(),
-        metrics: telemetry::start(&config.log),
-    };
+    let admin = Admin { status: SharedStatus::default(), metrics: telemetry::start(&config.log) };
     if !config.keys.verifies_backends {
         tracing::warn!(
             "no CA is set, so probes do not verify the apiservers and carry no credentials: give --pki-dir, or a --kubeconfig that has a CA"
         );
     }
 
-    let runtime = Builder::new_current_thread()
-        .enable_all()
-        .build_local(LocalOptions::default())?;
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
     let served = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -86,14 +79,8 @@ pub fn run(config: Config) -> Result<(), Error> {
         tracing::info!(connections = proxy.drain.open(), "shutting down");
         accepting.shutdown().await;
         cluster.stop();
-        if timeout(config.shutdown_timeout, proxy.drain.emptied())
-            .await
-            .is_err()
-        {
-            tracing::info!(
-                connections = proxy.drain.open(),
-                "closing what is still open"
-            );
+        if timeout(config.shutdown_timeout, proxy.drain.emptied()).await.is_err() {
+            tracing::info!(connections = proxy.drain.open(), "closing what is still open");
         }
         Ok(())
     });
@@ -109,35 +96,25 @@ fn bind(address: &Setting<SocketAddr>) -> Result<std::net::TcpListener, ConfigEr
             io::ErrorKind::AddrNotAvailable => "choose an address of this host",
             _ => "choose another address, with a port above 1023",
         };
-        address.error(format!(
-            "cannot listen on {}: {error}: {remedy}",
-            address.value
-        ))
+        address.error(format!("cannot listen on {}: {error}: {remedy}", address.value))
     })
 }
 
 fn start_admin(admin: Admin, listener: std::net::TcpListener) -> io::Result<()> {
-    tracing::info!(
-        address = listener.local_addr()?.to_string(),
-        mode = "admin",
-        "listening"
-    );
+    tracing::info!(address = listener.local_addr()?.to_string(), mode = "admin", "listening");
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let listener = {
         let _inside = runtime.enter();
         TcpListener::from_std(listener)?
     };
     let thread = std::thread::Builder::new().name("control".to_owned());
-    thread
-        .spawn(move || runtime.block_on(admin.serve(listener)))
-        .map(drop)
+    thread.spawn(move || runtime.block_on(admin.serve(listener))).map(drop)
 }
 
 async fn accept(listener: TcpListener, proxy: &'static Proxy, gateway: Option<&'static Gateway>) {
     // Otherwise the first clients would go to whichever backend happened to answer first.
-    let probed = proxy
-        .cluster
-        .until(|fleet| fleet.local().is_none_or(|id| fleet.standing(id).confirmed));
+    let probed =
+        proxy.cluster.until(|fleet| fleet.local().is_none_or(|id| fleet.standing(id).confirmed));
     let _ = timeout(FIRST_PROBE_WAIT, probed).await;
     loop {
         let (socket, peer) = socket::accept(&listener).await;

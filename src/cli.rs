@@ -22,9 +22,9 @@ enum Command {
 pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(flags) => Config::load(&flags).map_err(Into::into).and_then(app::run),
-        Command::Check(flags) => Config::load(&flags)
-            .map(|config| summarise(&config))
-            .map_err(Into::into),
+        Command::Check(flags) => {
+            Config::load(&flags).map(|config| summarise(&config)).map_err(Into::into)
+        }
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -40,13 +40,8 @@ fn summarise(config: &Config) {
         .listeners
         .iter()
         .map(|at| format!("listen {} ({})\n", at.address.value, at.mode.name()));
-    let backends = config
-        .backends
-        .iter()
-        .map(|backend| format!("backend {backend}\n"));
-    let lines: String = listeners
-        .chain([format!("admin {}\n", config.admin.value)])
-        .chain(backends)
-        .collect();
+    let backends = config.backends.iter().map(|backend| format!("backend {backend}\n"));
+    let lines: String =
+        listeners.chain([format!("admin {}\n", config.admin.value)]).chain(backends).collect();
     let _ = writeln!(io::stdout(), "{lines}ok");
 }

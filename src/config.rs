@@ -131,15 +131,11 @@ impl Config {
         let listeners = listeners(flags, &file, &text);
         let admin = Setting::flag("--admin", flags.admin)
             .or(file.admin.as_ref().map(|admin| text.locate(admin)))
-            .map_or(
-                Setting::default_of("--admin", (Ipv4Addr::LOCALHOST, 6446).into()),
-                |admin| admin.map(|a| a.0),
-            );
-        let own: Vec<_> = listeners
-            .iter()
-            .map(|listener| &listener.address)
-            .chain([&admin])
-            .collect();
+            .map_or(Setting::default_of("--admin", (Ipv4Addr::LOCALHOST, 6446).into()), |admin| {
+                admin.map(|a| a.0)
+            });
+        let own: Vec<_> =
+            listeners.iter().map(|listener| &listener.address).chain([&admin]).collect();
         reject_overlaps(&own)?;
 
         let kubeconfig = Setting::flag("--kubeconfig", flags.kubeconfig.clone())
@@ -155,9 +151,8 @@ impl Config {
             keys: Keys::load(pki_dir, &file.tls, &text, kubeconfig, terminates)?,
             local: local(&file, &text, &backends)?,
             header_names: file.identity.header_names(&text)?,
-            own_group: group.map_or(HeaderValue::from_static("system:masters"), |group| {
-                group.0.clone()
-            }),
+            own_group: group
+                .map_or(HeaderValue::from_static("system:masters"), |group| group.0.clone()),
             policy: file.policy(),
             dial_timeout: file
                 .health
@@ -182,10 +177,7 @@ fn listeners(flags: &Flags, file: &File, text: &Text) -> Vec<Listener> {
         mode: flags.mode.or(mode).or(file.mode).unwrap_or_default(),
     };
     if !flags.listen.is_empty() {
-        let addresses = flags
-            .listen
-            .iter()
-            .filter_map(|at| Setting::flag("--listen", Some(at.0)));
+        let addresses = flags.listen.iter().filter_map(|at| Setting::flag("--listen", Some(at.0)));
         return addresses.map(|address| listener(address, None)).collect();
     }
     if !file.listener.is_empty() {
@@ -195,25 +187,14 @@ fn listeners(flags: &Flags, file: &File, text: &Text) -> Vec<Listener> {
             .collect();
     }
     let ipv6 = host::has_ipv6_loopback().then_some(SocketAddr::from((Ipv6Addr::LOCALHOST, 6445)));
-    let defaults = [SocketAddr::from((Ipv4Addr::LOCALHOST, 6445))]
-        .into_iter()
-        .chain(ipv6);
-    defaults
-        .map(|address| listener(Setting::default_of("--listen", address), None))
-        .collect()
+    let defaults = [SocketAddr::from((Ipv4Addr::LOCALHOST, 6445))].into_iter().chain(ipv6);
+    defaults.map(|address| listener(Setting::default_of("--listen", address), None)).collect()
 }
 
 fn reject_overlaps(own: &[&Setting<SocketAddr>]) -> Result<(), ConfigError> {
-    for (index, later) in own
-        .iter()
-        .enumerate()
-        .filter(|(_, at)| at.value.port() != 0)
-    {
+    for (index, later) in own.iter().enumerate().filter(|(_, at)| at.value.port() != 0) {
         let overlaps = |a, b| host::leads_to(a, b) || host::leads_to(b, a);
-        if let Some(earlier) = own[..index]
-            .iter()
-            .find(|at| overlaps(at.value, later.value))
-        {
+        if let Some(earlier) = own[..index].iter().find(|at| overlaps(at.value, later.value)) {
             return Err(later.error(format!(
                 "{} is already taken by {} ({}): give each listener a port of its own",
                 later.value, earlier.value, earlier.origin
@@ -233,11 +214,7 @@ fn backends(
     let is_own =
         |backend: &BackendAddress| own.iter().any(|listener| backend.leads_to(listener.value));
     let listed: Vec<_> = match &flags.backend[..] {
-        [] => file
-            .backends
-            .iter()
-            .map(|backend| text.locate(backend))
-            .collect(),
+        [] => file.backends.iter().map(|backend| text.locate(backend)).collect(),
         given => given
             .iter()
             .filter_map(|backend| Setting::flag("--backend", Some(backend.clone())))
@@ -249,9 +226,8 @@ fn backends(
             backend.value
         )));
     }
-    let offered = kubeconfig
-        .map(|kubeconfig| &kubeconfig.server)
-        .filter(|server| !is_own(&server.value));
+    let offered =
+        kubeconfig.map(|kubeconfig| &kubeconfig.server).filter(|server| !is_own(&server.value));
     let mut backends = Vec::new();
     for backend in listed.iter().chain(offered) {
         if !backends.contains(&backend.value) {
@@ -262,15 +238,9 @@ fn backends(
         }
     }
     if backends.is_empty() {
-        let aside = if kubeconfig.is_some() {
-            " (the kubeconfig points at apilane itself)"
-        } else {
-            ""
-        };
-        let origin = flags
-            .config
-            .clone()
-            .map_or(Origin::Flag("--backend"), Origin::File);
+        let aside =
+            if kubeconfig.is_some() { " (the kubeconfig points at apilane itself)" } else { "" };
+        let origin = flags.config.clone().map_or(Origin::Flag("--backend"), Origin::File);
         return Err(origin.error(format!(
             "no backends{aside}: give --backend HOST:PORT, or `backends = [\"HOST:PORT\"]` in the file"
         )));

@@ -24,9 +24,8 @@ pub fn start(log: &Log) -> PrometheusHandle {
         LogFormat::Text => logger.init(),
         LogFormat::Json => logger.json().flatten_event(true).init(),
     }
-    let handle = PrometheusBuilder::new()
-        .install_recorder()
-        .expect("no other recorder is installed");
+    let handle =
+        PrometheusBuilder::new().install_recorder().expect("no other recorder is installed");
     describe();
     handle
 }
@@ -53,14 +52,8 @@ impl Counters {
             http_connections: counter!("apilane_connections_total", "mode" => "http"),
             requests: ["read", "write", "watch", "upgrade"]
                 .map(|kind| counter!("apilane_requests_total", "kind" => kind)),
-            errors: [
-                "no_backend",
-                "upstream",
-                "unknown_outcome",
-                "unauthorized",
-                "bad_request",
-            ]
-            .map(|reason| counter!("apilane_errors_total", "reason" => reason)),
+            errors: ["no_backend", "upstream", "unknown_outcome", "unauthorized", "bad_request"]
+                .map(|reason| counter!("apilane_errors_total", "reason" => reason)),
             resent: retries("unsent"),
             replayed: retries("replay"),
             hedged: retries("hedge"),
@@ -82,13 +75,7 @@ impl Counters {
     }
 
     pub fn errors(&self, reason: Reason) -> &Counter {
-        let [
-            no_backend,
-            upstream,
-            unknown_outcome,
-            unauthorized,
-            bad_request,
-        ] = &self.errors;
+        let [no_backend, upstream, unknown_outcome, unauthorized, bad_request] = &self.errors;
         match reason {
             Reason::NoBackend | Reason::WatchLater => no_backend,
             Reason::Upstream => upstream,
@@ -101,54 +88,24 @@ impl Counters {
 
 fn describe() {
     for (name, help) in [
-        (
-            "apilane_backend_state",
-            "1 for the backend's current state.",
-        ),
-        (
-            "apilane_backend_check_failing",
-            "1 while this check of the backend's /readyz fails.",
-        ),
+        ("apilane_backend_state", "1 for the backend's current state."),
+        ("apilane_backend_check_failing", "1 while this check of the backend's /readyz fails."),
         ("apilane_backend_local", "1 for the local backend."),
-        (
-            "apilane_backend_minor_version",
-            "The backend's Kubernetes minor version; 0 if unknown.",
-        ),
-        (
-            "apilane_backend_front_proxy_accepted",
-            "1 while the backend takes certificate traffic.",
-        ),
-        (
-            "apilane_backend_connections",
-            "Open connections that carry clients' traffic.",
-        ),
-        (
-            "apilane_backend_active",
-            "Requests, watches, tunnels and tcp connections in progress.",
-        ),
+        ("apilane_backend_minor_version", "The backend's Kubernetes minor version; 0 if unknown."),
+        ("apilane_backend_front_proxy_accepted", "1 while the backend takes certificate traffic."),
+        ("apilane_backend_connections", "Open connections that carry clients' traffic."),
+        ("apilane_backend_active", "Requests, watches, tunnels and tcp connections in progress."),
     ] {
         describe_gauge!(name, help);
     }
     for (name, help) in [
-        (
-            "apilane_backend_transitions_total",
-            "Changes of a backend into this state.",
-        ),
+        ("apilane_backend_transitions_total", "Changes of a backend into this state."),
         ("apilane_connections_total", "Client connections accepted."),
         ("apilane_requests_total", "Requests from clients."),
         ("apilane_retries_total", "Requests sent again."),
-        (
-            "apilane_errors_total",
-            "Errors that apilane itself answered.",
-        ),
-        (
-            "apilane_watches_resumed_total",
-            "Watches continued on another upstream stream.",
-        ),
-        (
-            "apilane_watches_ended_total",
-            "Watches that apilane had to end early.",
-        ),
+        ("apilane_errors_total", "Errors that apilane itself answered."),
+        ("apilane_watches_resumed_total", "Watches continued on another upstream stream."),
+        ("apilane_watches_ended_total", "Watches that apilane had to end early."),
         (
             "apilane_watch_cursors_refreshed_total",
             "Quiet watches whose position was brought up to date.",

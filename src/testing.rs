@@ -8,11 +8,7 @@ use serde_json::json;
 use crate::kube::event::{Event, Format};
 
 pub fn seeded() -> Config {
-    Config {
-        rng_seed: RngSeed::Fixed(6445),
-        failure_persistence: None,
-        ..Config::default()
-    }
+    Config { rng_seed: RngSeed::Fixed(6445), failure_persistence: None, ..Config::default() }
 }
 
 pub fn version(revision: u64) -> NonZeroU64 {
@@ -25,17 +21,10 @@ pub fn encode_event(format: Format, event: Event, note: &str) -> Vec<u8> {
         Event::Added(version) => ("ADDED", version.get(), note),
         Event::Modified(version) => ("MODIFIED", version.get(), note),
         Event::Deleted(version) => ("DELETED", version.get(), note),
-        Event::Bookmark {
-            version,
-            ends_snapshot,
-        } => (
+        Event::Bookmark { version, ends_snapshot } => (
             "BOOKMARK",
             version.get(),
-            if ends_snapshot {
-                "k8s.io/initial-events-end"
-            } else {
-                ""
-            },
+            if ends_snapshot { "k8s.io/initial-events-end" } else { "" },
         ),
         Event::Error { code } => ("ERROR", code.into(), note),
     };
@@ -62,19 +51,11 @@ pub fn encode_event(format: Format, event: Event, note: &str) -> Vec<u8> {
 
 pub fn protobuf_object(version: &str, note: &str) -> Vec<u8> {
     let annotation = field(12, &field(1, note.as_bytes()));
-    envelope(&field(
-        1,
-        &[field(1, b"name"), field(6, version.as_bytes()), annotation].concat(),
-    ))
+    envelope(&field(1, &[field(1, b"name"), field(6, version.as_bytes()), annotation].concat()))
 }
 
 fn envelope(object: &[u8]) -> Vec<u8> {
-    [
-        b"k8s\0".to_vec(),
-        field(1, &field(1, b"v1")),
-        field(2, object),
-    ]
-    .concat()
+    [b"k8s\0".to_vec(), field(1, &field(1, b"v1")), field(2, object)].concat()
 }
 
 fn field(number: u64, value: &[u8]) -> Vec<u8> {

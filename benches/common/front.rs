@@ -31,10 +31,7 @@ impl Front {
         for &front in wanted {
             if let Kind::Peer(software, _) = front.kind() {
                 let Some(version) = software.version() else {
-                    println!(
-                        "- {front}: left out, since `{}` is not on PATH",
-                        software.program()
-                    );
+                    println!("- {front}: left out, since `{}` is not on PATH", software.program());
                     continue;
                 };
                 println!("- {front}: {version}");

@@ -15,10 +15,7 @@ pub fn print_table(header: &[String], rows: &[Vec<String>]) {
         println!();
     };
 
-    let mut rule: Vec<_> = widths
-        .iter()
-        .map(|width| "-".repeat(width - 1) + ":")
-        .collect();
+    let mut rule: Vec<_> = widths.iter().map(|width| "-".repeat(width - 1) + ":").collect();
     rule[0] = "-".repeat(widths[0]);
     println!();
     print_row(header);

@@ -14,9 +14,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain([PathBuf::from("/usr/sbin")]);
-    folders
-        .map(|dir| dir.join(name))
-        .find(|file| file.is_file())
+    folders.map(|dir| dir.join(name)).find(|file| file.is_file())
 }
 
 /// The word that selects `choice` on the command line.

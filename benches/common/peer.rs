@@ -43,11 +43,7 @@ impl Software {
         let mut words = banner.split([' ', '/', '-', '\n']);
         let is_number = |word: &str| word.split('.').all(|part| part.parse::<u32>().is_ok());
         let version = words.find(|word| word.contains('.') && is_number(word));
-        Some(format!(
-            "{} {}",
-            self.program(),
-            version.unwrap_or("of unknown version")
-        ))
+        Some(format!("{} {}", self.program(), version.unwrap_or("of unknown version")))
     }
 
     fn command(self) -> Option<Command> {
@@ -67,10 +63,7 @@ pub async fn start(
     backends: [SocketAddr; 3],
 ) -> Peer {
     let dir = TempDir::with_prefix("apilane-peer-").unwrap();
-    let address = TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap();
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     // Envoy goes by the file's ending, and the others do not mind.
     let config = dir.path().join("config.yaml");
     fs::write(&config, fill(template, dir.path(), keys, address, backends)).unwrap();
@@ -87,14 +80,9 @@ pub async fn start(
             }
             command.args(["-e", "stderr", "-c"])
         }
-        Software::Envoy => command.args([
-            "--concurrency",
-            "1",
-            "--disable-hot-restart",
-            "-l",
-            "warn",
-            "-c",
-        ]),
+        Software::Envoy => {
+            command.args(["--concurrency", "1", "--disable-hot-restart", "-l", "warn", "-c"])
+        }
     }
     .arg(config);
 
@@ -104,11 +92,7 @@ pub async fn start(
         TcpStream::connect(address).await.is_ok()
     })
     .await;
-    Peer {
-        process,
-        address,
-        _dir: dir,
-    }
+    Peer { process, address, _dir: dir }
 }
 
 fn fill(
@@ -118,12 +102,9 @@ fn fill(
     listen: SocketAddr,
     backends: [SocketAddr; 3],
 ) -> String {
-    let mut text = template
-        .replace("@DIR@", dir.to_str().unwrap())
-        .replace("@PKI@", keys.to_str().unwrap());
-    let backends = ["BACKEND0", "BACKEND1", "BACKEND2"]
-        .into_iter()
-        .zip(backends);
+    let mut text =
+        template.replace("@DIR@", dir.to_str().unwrap()).replace("@PKI@", keys.to_str().unwrap());
+    let backends = ["BACKEND0", "BACKEND1", "BACKEND2"].into_iter().zip(backends);
     for (name, address) in backends.chain([("LISTEN", listen)]) {
         text = text
             .replace(&format!("@{name}@"), &address.to_string())

@@ -27,20 +27,15 @@ pub struct User {
 
 impl User {
     pub fn with_certificate(pki: &Pki) -> Self {
-        let credential = pki
-            .ca
-            .client("system:kube-controller-manager", &["system:controllers"]);
+        let credential = pki.ca.client("system:kube-controller-manager", &["system:controllers"]);
         Self::new(tls::connector(pki, Some(&credential)))
     }
 
     pub fn with_token(pki: &Pki) -> Self {
         // About as long as a service account's.
-        let token: String = iter::repeat_with(fastrand::alphanumeric)
-            .take(900)
-            .collect();
+        let token: String = iter::repeat_with(fastrand::alphanumeric).take(900).collect();
         let mut user = Self::new(tls::connector(pki, None));
-        user.headers
-            .insert(AUTHORIZATION, format!("Bearer {token}").parse().unwrap());
+        user.headers.insert(AUTHORIZATION, format!("Bearer {token}").parse().unwrap());
         user
     }
 
@@ -63,10 +58,7 @@ impl User {
     fn new(tls: TlsConnector) -> Self {
         let headers = [(USER_AGENT, AGENT), (ACCEPT, "application/json, */*")];
         let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
-        Self {
-            tls,
-            headers: HeaderMap::from_iter(headers),
-        }
+        Self { tls, headers: HeaderMap::from_iter(headers) }
     }
 }
 
@@ -95,12 +87,7 @@ impl Connection {
     async fn open(&self, path: &str) -> Result<Body, Error> {
         let mut request = Request::get(format!("https://kubernetes{path}")).body(())?;
         *request.headers_mut() = self.headers.clone();
-        let (response, _) = self
-            .sender
-            .clone()
-            .ready()
-            .await?
-            .send_request(request, true)?;
+        let (response, _) = self.sender.clone().ready().await?.send_request(request, true)?;
         let response = response.await?;
         match response.status() {
             StatusCode::OK => Ok(Body(response.into_body())),
@@ -117,9 +104,7 @@ impl Body {
         while !expected.is_empty() {
             let chunk = self.0.data().await.ok_or("an answer ended early")??;
             self.0.flow_control().release_capacity(chunk.len())?;
-            expected = expected
-                .strip_prefix(&chunk[..])
-                .ok_or("an answer was altered")?;
+            expected = expected.strip_prefix(&chunk[..]).ok_or("an answer was altered")?;
         }
         Ok(())
     }

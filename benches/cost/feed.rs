@@ -16,10 +16,7 @@ pub struct Feed(Mutex<State>);
 impl Feed {
     pub fn new() -> Self {
         let watches = Vec::new();
-        Self(Mutex::new(State {
-            version: 1000,
-            watches,
-        }))
+        Self(Mutex::new(State { version: 1000, watches }))
     }
 
     pub fn version(&self) -> u64 {
@@ -31,9 +28,7 @@ impl Feed {
         let mut state = self.0.lock().unwrap();
         state.version += 1;
         let event = payload::modified_event(state.version);
-        state
-            .watches
-            .retain(|watch| watch.send(event.clone()).is_ok());
+        state.watches.retain(|watch| watch.send(event.clone()).is_ok());
         event
     }
 
@@ -43,8 +38,7 @@ impl Feed {
         let (sender, receiver) = unbounded_channel();
         let past = (version + 1..=state.version).map(payload::modified_event);
         let bookmark = with_bookmark.then(|| payload::bookmark_event(state.version));
-        past.chain(bookmark)
-            .for_each(|event| sender.send(event).unwrap());
+        past.chain(bookmark).for_each(|event| sender.send(event).unwrap());
         state.watches.push(sender);
         Events(receiver)
     }

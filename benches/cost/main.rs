@@ -24,12 +24,7 @@ use crate::rig::Rig;
 use crate::workload::{Figure, Subject, Workload, rest};
 
 /// Like is compared with like. apilane comes first.
-const L7: [Front; 4] = [
-    Front::ApilaneHttp,
-    Front::HaproxyL7,
-    Front::NginxL7,
-    Front::EnvoyL7,
-];
+const L7: [Front; 4] = [Front::ApilaneHttp, Front::HaproxyL7, Front::NginxL7, Front::EnvoyL7];
 const L4: [Front; 3] = [Front::ApilaneTcp, Front::HaproxyL4, Front::NginxL4];
 
 /// A workload takes seconds, so one that takes this long has hung.
@@ -63,10 +58,7 @@ async fn main() {
     if options.workloads.is_empty() {
         options.workloads = Workload::value_variants().to_vec();
     }
-    assert!(
-        !options.fronts.contains(&Front::Direct),
-        "`direct` has no cost to measure"
-    );
+    assert!(!options.fronts.contains(&Front::Direct), "`direct` has no cost to measure");
     common::allow_many_open_files();
 
     let mut fronts = Front::installed(&options.fronts);
@@ -91,10 +83,7 @@ async fn main() {
         fronts.reverse();
     }
 
-    println!(
-        "\nMedians of {} repeats, with their range. Lower is better.",
-        options.repeats
-    );
+    println!("\nMedians of {} repeats, with their range. Lower is better.", options.repeats);
     report.print(L7[0], &L7[1..]);
     report.print(L4[0], &L4[1..]);
 }

@@ -12,9 +12,7 @@ impl Meter {
     pub fn new(process: u32) -> Self {
         let entries = fs::read_dir("/proc").unwrap().flatten();
         let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let parents: Vec<_> = ids
-            .filter_map(|id| Some((id, status_field(id, "PPid:")?)))
-            .collect();
+        let parents: Vec<_> = ids.filter_map(|id| Some((id, status_field(id, "PPid:")?))).collect();
         let mut family = vec![process];
         let mut searched = 0;
         while let Some(&member) = family.get(searched) {
@@ -31,11 +29,7 @@ impl Meter {
     }
 
     pub fn stopwatch(&self) -> Stopwatch<'_> {
-        Stopwatch {
-            meter: self,
-            cpu: self.cpu(),
-            wall: Instant::now(),
-        }
+        Stopwatch { meter: self, cpu: self.cpu(), wall: Instant::now() }
     }
 
     fn cpu(&self) -> Duration {
@@ -59,10 +53,7 @@ impl Stopwatch<'_> {
     /// charged to its requests.
     pub fn micros_beyond(&self, resting_load: f64) -> f64 {
         let extra_load = self.load() - resting_load;
-        assert!(
-            extra_load > 0.0,
-            "the load was lost in the noise: is the machine busy?"
-        );
+        assert!(extra_load > 0.0, "the load was lost in the noise: is the machine busy?");
         extra_load * self.wall.elapsed().as_secs_f64() * 1e6
     }
 }
@@ -71,10 +62,7 @@ impl Stopwatch<'_> {
 #[allow(unsafe_code)]
 fn cpu_time(process: u32) -> Duration {
     let mut clock = 0;
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: each call only writes through a pointer to a local of the right type.
     let is_read = unsafe {
         libc::clock_getcpuclockid(process.cast_signed(), &mut clock) == 0

@@ -41,9 +41,7 @@ impl Origin {
     /// Serves from a thread of its own until the program ends.
     pub fn start(pki: &Pki) -> Self {
         let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let backends = listeners
-            .each_ref()
-            .map(|listener| listener.local_addr().unwrap());
+        let backends = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
         let feed = Arc::new(Feed::new());
         let server = Arc::new(Server {
             tls: tls::acceptor(pki),
@@ -93,13 +91,9 @@ impl Server {
         if is_http2 {
             let mut http2 = http2::Builder::new(TokioExecutor::new());
             http2.max_concurrent_streams(STREAMS_PER_CONNECTION);
-            http2
-                .serve_connection(TokioIo::new(stream), service)
-                .await?;
+            http2.serve_connection(TokioIo::new(stream), service).await?;
         } else {
-            http1::Builder::new()
-                .serve_connection(TokioIo::new(stream), service)
-                .await?;
+            http1::Builder::new().serve_connection(TokioIo::new(stream), service).await?;
         }
         Ok(())
     }
@@ -130,10 +124,7 @@ impl Server {
             // An apiserver sends a bookmark 2 s before the end, so a short watch gets one soon.
             let is_short = number("timeoutSeconds").is_some_and(|seconds| seconds <= 5);
             let with_bookmark = is_short && parameter("allowWatchBookmarks").is_some();
-            json_answer(
-                StatusCode::OK,
-                Either::Right(self.feed.watch(version, with_bookmark)),
-            )
+            json_answer(StatusCode::OK, Either::Right(self.feed.watch(version, with_bookmark)))
         } else if parameter("limit").is_some() {
             whole(StatusCode::OK, payload::list(self.feed.version(), 1))
         } else {
@@ -145,9 +136,7 @@ impl Server {
 fn review(request: &Request<Incoming>) -> Answer {
     let values = |name: &str| {
         let lines = request.headers().get_all(name).iter();
-        lines
-            .filter_map(|line| line.to_str().ok())
-            .collect::<Vec<_>>()
+        lines.filter_map(|line| line.to_str().ok()).collect::<Vec<_>>()
     };
     let extras = request.headers().keys().filter_map(|name| {
         let key = percent_decode_str(name.as_str().strip_prefix("x-remote-extra-")?);
@@ -195,14 +184,8 @@ fn json_answer(status: StatusCode, body: Either<Full<Bytes>, Events>) -> Answer 
         .header("audit-id", format!("{:036x}", fastrand::u128(..)))
         .header("cache-control", "no-cache, private")
         .header(CONTENT_TYPE, "application/json")
-        .header(
-            "x-kubernetes-pf-flowschema-uid",
-            "6f1c2a9e-3b7d-4e58-a0c4-91d2e8b5f37a",
-        )
-        .header(
-            "x-kubernetes-pf-prioritylevel-uid",
-            "c84e0d17-52fa-4b96-8e3d-7a60f9b1c245",
-        )
+        .header("x-kubernetes-pf-flowschema-uid", "6f1c2a9e-3b7d-4e58-a0c4-91d2e8b5f37a")
+        .header("x-kubernetes-pf-prioritylevel-uid", "c84e0d17-52fa-4b96-8e3d-7a60f9b1c245")
         .body(body)
         .unwrap()
 }

@@ -13,10 +13,8 @@ pub struct Document {
     pub body: Bytes,
 }
 
-pub static OBJECT: LazyLock<Document> = LazyLock::new(|| Document {
-    path: format!("{COLLECTION}/web"),
-    body: pod(1).into(),
-});
+pub static OBJECT: LazyLock<Document> =
+    LazyLock::new(|| Document { path: format!("{COLLECTION}/web"), body: pod(1).into() });
 
 pub static LIST: LazyLock<Document> = LazyLock::new(|| Document {
     path: COLLECTION.to_owned(),

@@ -34,18 +34,12 @@ impl Report {
         let mut header = vec![String::new()];
         header.extend(fronts.iter().map(Front::to_string));
         header.push("Ratio to the best peer".to_owned());
-        let lines = self
-            .lines
-            .iter()
-            .filter(|line| self.samples(first, line).is_some());
+        let lines = self.lines.iter().filter(|line| self.samples(first, line).is_some());
         let rows = lines.map(|line| {
             let mut row = vec![line.clone()];
             let samples = fronts.iter().filter_map(|&front| self.samples(front, line));
             row.extend(samples.map(|values| with_range(rounded(median(values)), values, rounded)));
-            row.push(
-                self.ratio(line, apilane, peers)
-                    .unwrap_or_else(|| "n/a".to_owned()),
-            );
+            row.push(self.ratio(line, apilane, peers).unwrap_or_else(|| "n/a".to_owned()));
             row
         });
         print_table(&header, &rows.collect::<Vec<_>>());
@@ -64,18 +58,12 @@ impl Report {
         if ours.iter().chain(best).any(|&value| value <= 0.0) {
             return Some(overall + " (noisy)");
         }
-        let ratios: Vec<_> = ours
-            .iter()
-            .zip(best)
-            .map(|(ours, best)| ours / best)
-            .collect();
+        let ratios: Vec<_> = ours.iter().zip(best).map(|(ours, best)| ours / best).collect();
         Some(with_range(overall, &ratios, |ratio| format!("{ratio:.2}")))
     }
 
     fn samples(&self, front: Front, line: &str) -> Option<&[f64]> {
-        self.samples
-            .get(&(front, line.to_owned()))
-            .map(Vec::as_slice)
+        self.samples.get(&(front, line.to_owned())).map(Vec::as_slice)
     }
 }
 

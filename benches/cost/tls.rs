@@ -17,9 +17,7 @@ pub fn connector(pki: &Pki, credential: Option<&Credential>) -> TlsConnector {
         .unwrap()
         .with_root_certificates(pki.ca.roots());
     let mut config = match credential {
-        Some(own) => builder
-            .with_client_auth_cert(own.chain.clone(), own.key())
-            .unwrap(),
+        Some(own) => builder.with_client_auth_cert(own.chain.clone(), own.key()).unwrap(),
         None => builder.with_no_client_auth(),
     };
     config.alpn_protocols = vec![b"h2".to_vec()];

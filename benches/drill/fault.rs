@@ -88,10 +88,7 @@ async fn replace(cluster: &mut Cluster, node: usize, signal: Signal, after: Dura
 
 /// The first node, which `direct` uses, returns alone so that the others do not slow its start.
 async fn outage(cluster: &mut Cluster) {
-    cluster
-        .apiservers
-        .iter_mut()
-        .for_each(|apiserver| apiserver.kill());
+    cluster.apiservers.iter_mut().for_each(|apiserver| apiserver.kill());
     cluster.restart(NODES[0], &[]).await;
     sleep(RECOVERY).await;
     for &node in &NODES[1..] {

@@ -57,11 +57,7 @@ async fn main() {
     let total = options.faults.len() * fronts.len();
     for &fault in &options.faults {
         for &front in &fronts {
-            eprintln!(
-                "{} of {total}: {}, {front}",
-                runs.len() + 1,
-                common::name_of(fault)
-            );
+            eprintln!("{} of {total}: {}, {front}", runs.len() + 1, common::name_of(fault));
             let run = drill(&mut cluster, &witness, front, fault).await;
             eprintln!("  {}", run.summary());
             runs.push(run);
@@ -92,9 +88,5 @@ async fn drill(cluster: &mut Cluster, witness: &Path, front: Front, fault: Fault
     if let Some(process) = running.process() {
         fs::write(log("front"), process.log()).unwrap();
     }
-    Run {
-        front,
-        fault,
-        tally,
-    }
+    Run { front, fault, tally }
 }

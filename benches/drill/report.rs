@@ -15,19 +15,12 @@ pub struct Run {
 impl Run {
     /// One line with what is not zero, to show progress.
     pub fn summary(&self) -> String {
-        let figures = COLUMNS
-            .iter()
-            .map(|column| (column, (column.read)(&self.tally)));
-        let noticed = figures
-            .filter(|(_, value)| *value > 0)
-            .map(|(column, value)| {
-                format!("; {} {}", column.title.to_lowercase(), column.show(value))
-            });
+        let figures = COLUMNS.iter().map(|column| (column, (column.read)(&self.tally)));
+        let noticed = figures.filter(|(_, value)| *value > 0).map(|(column, value)| {
+            format!("; {} {}", column.title.to_lowercase(), column.show(value))
+        });
         let Tally { reads, writes, .. } = self.tally;
-        format!(
-            "{reads} reads, {writes} writes{}",
-            noticed.collect::<String>()
-        )
+        format!("{reads} reads, {writes} writes{}", noticed.collect::<String>())
     }
 }
 
@@ -69,29 +62,18 @@ struct Column {
 
 impl Column {
     const fn count(title: &'static str, read: fn(&Tally) -> u64) -> Self {
-        Self {
-            title,
-            read,
-            is_time: false,
-        }
+        Self { title, read, is_time: false }
     }
 
     const fn time(title: &'static str, read: fn(&Tally) -> u64) -> Self {
-        Self {
-            title,
-            read,
-            is_time: true,
-        }
+        Self { title, read, is_time: true }
     }
 
     /// The sum of a count, or the longest of a time.
     fn overall<'a>(&self, runs: impl Iterator<Item = &'a Run>) -> String {
         let value = |run: &Run| (self.read)(&run.tally);
         if self.is_time {
-            let longest = runs
-                .filter(|run| run.fault.spares_an_apiserver())
-                .map(value)
-                .max();
+            let longest = runs.filter(|run| run.fault.spares_an_apiserver()).map(value).max();
             longest.map_or_else(|| "n/a".to_owned(), |time| self.show(time))
         } else {
             self.show(runs.map(value).sum())
@@ -99,11 +81,7 @@ impl Column {
     }
 
     fn show(&self, value: u64) -> String {
-        if self.is_time {
-            format!("{:.2} s", value as f64 / 1000.0)
-        } else {
-            value.to_string()
-        }
+        if self.is_time { format!("{:.2} s", value as f64 / 1000.0) } else { value.to_string() }
     }
 }
 
@@ -112,8 +90,5 @@ fn header(first: &str) -> Vec<String> {
 }
 
 fn row(label: String, cell: impl Fn(&Column) -> String) -> Vec<String> {
-    [label]
-        .into_iter()
-        .chain(COLUMNS.iter().map(cell))
-        .collect()
+    [label].into_iter().chain(COLUMNS.iter().map(cell)).collect()
 }

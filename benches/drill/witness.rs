@@ -50,10 +50,7 @@ impl Witness {
 
     pub async fn finish(mut self) -> Tally {
         self.0.signal(Signal::TERM);
-        assert!(
-            self.0.exited(FINISH_LIMIT).await.success(),
-            "the witness failed"
-        );
+        assert!(self.0.exited(FINISH_LIMIT).await.success(), "the witness failed");
         let log = self.0.log();
         let tally = log.lines().rfind(|line| line.starts_with('{'));
         serde_json::from_str(tally.expect("the witness prints its tally")).unwrap()
@@ -65,33 +62,21 @@ impl Witness {
 /// A front that balances connections, or keeps a client on one backend, has all of the witness's
 /// work there. One that balances requests has that watch there, and a third of the rest.
 pub async fn node_in_use(cluster: &Cluster) -> usize {
-    wait::some(
-        "one apiserver has the informer's watch",
-        wait::DEADLINE,
-        async || {
-            let mut serving = Vec::new();
-            for node in NODES {
-                let metrics = cluster
-                    .client(APISERVERS[node])
-                    .get("/metrics")
-                    .await
-                    .ok()?;
-                if metrics.text().lines().any(counts_the_informer) {
-                    serving.push(node);
-                }
+    wait::some("one apiserver has the informer's watch", wait::DEADLINE, async || {
+        let mut serving = Vec::new();
+        for node in NODES {
+            let metrics = cluster.client(APISERVERS[node]).get("/metrics").await.ok()?;
+            if metrics.text().lines().any(counts_the_informer) {
+                serving.push(node);
             }
-            (serving.len() == 1).then(|| serving[0])
-        },
-    )
+        }
+        (serving.len() == 1).then(|| serving[0])
+    })
     .await
 }
 
 fn counts_the_informer(metric: &str) -> bool {
-    let labels = [
-        r#"resource="podtemplates""#,
-        r#"scope="namespace""#,
-        r#"verb="WATCH""#,
-    ];
+    let labels = [r#"resource="podtemplates""#, r#"scope="namespace""#, r#"verb="WATCH""#];
     metric.starts_with("apiserver_longrunning_requests{")
         && labels.iter().all(|label| metric.contains(label))
         && !metric.ends_with(" 0")

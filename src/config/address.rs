@@ -27,11 +27,9 @@ impl BackendAddress {
             Self::Ip(address) => host::leads_to(*address, listener),
             Self::Name(name, port) => {
                 *port == listener.port()
-                    && (name.as_str(), *port)
-                        .to_socket_addrs()
-                        .is_ok_and(|mut found| {
-                            found.any(|address| host::leads_to(address, listener))
-                        })
+                    && (name.as_str(), *port).to_socket_addrs().is_ok_and(|mut found| {
+                        found.any(|address| host::leads_to(address, listener))
+                    })
             }
         }
     }
@@ -47,14 +45,9 @@ impl FromStr for BackendAddress {
             return Err("a backend has no user or password: write HOST or HOST:PORT".to_owned());
         }
         if text.starts_with("http://") {
-            return Err(format!(
-                "{written:?}: apiservers speak TLS: write https:// or no scheme"
-            ));
+            return Err(format!("{written:?}: apiservers speak TLS: write https:// or no scheme"));
         }
-        let text = text
-            .strip_prefix("https://")
-            .unwrap_or(&text)
-            .trim_end_matches('/');
+        let text = text.strip_prefix("https://").unwrap_or(&text).trim_end_matches('/');
         parse_backend(text).ok_or_else(|| {
             format!("{written:?} is not an address: write HOST, HOST:PORT or [IPV6]:PORT, one to a backend")
         })
@@ -62,10 +55,7 @@ impl FromStr for BackendAddress {
 }
 
 fn parse_backend(text: &str) -> Option<BackendAddress> {
-    let bare = text
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'))
-        .unwrap_or(text);
+    let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
     if let Ok(ip) = bare.parse::<IpAddr>() {
         return Some(BackendAddress::Ip((ip, API_PORT).into()));
     }
@@ -76,9 +66,7 @@ fn parse_backend(text: &str) -> Option<BackendAddress> {
         Some((name, port)) => (name, port.parse().ok().filter(|&port| port != 0)?),
         None => (text, API_PORT),
     };
-    DnsName::try_from(name)
-        .ok()
-        .map(|_| BackendAddress::Name(name.to_owned(), port))
+    DnsName::try_from(name).ok().map(|_| BackendAddress::Name(name.to_owned(), port))
 }
 
 impl TryFrom<String> for BackendAddress {
@@ -104,11 +92,7 @@ impl FromStr for ListenAddress {
     fn from_str(text: &str) -> Result<Self, String> {
         let localhost = || {
             Some(
-                (
-                    Ipv4Addr::LOCALHOST,
-                    text.trim().strip_prefix("localhost:")?.parse().ok()?,
-                )
-                    .into(),
+                (Ipv4Addr::LOCALHOST, text.trim().strip_prefix("localhost:")?.parse().ok()?).into(),
             )
         };
         text.trim().parse().ok().or_else(localhost).map(Self).ok_or_else(|| {
@@ -142,10 +126,7 @@ mod tests {
             ("HTTPS://Master-1.example", "master-1.example:6443"),
             ("a:1", "a:1"),
         ] {
-            assert_eq!(
-                written.parse::<BackendAddress>().unwrap().to_string(),
-                meant
-            );
+            assert_eq!(written.parse::<BackendAddress>().unwrap().to_string(), meant);
         }
     }
 
@@ -164,10 +145,7 @@ mod tests {
             "u:secret@a",
         ] {
             let error = written.parse::<BackendAddress>().unwrap_err();
-            assert!(
-                error.contains("write") && !error.contains("secret"),
-                "{error}"
-            );
+            assert!(error.contains("write") && !error.contains("secret"), "{error}");
         }
     }
 }

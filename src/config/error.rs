@@ -28,10 +28,7 @@ pub struct Setting<T> {
 
 impl Origin {
     pub fn error(&self, problem: impl Into<String>) -> ConfigError {
-        ConfigError {
-            origin: self.clone(),
-            problem: problem.into(),
-        }
+        ConfigError { origin: self.clone(), problem: problem.into() }
     }
 }
 
@@ -48,24 +45,15 @@ impl fmt::Display for Origin {
 
 impl<T> Setting<T> {
     pub fn flag(flag: &'static str, value: Option<T>) -> Option<Self> {
-        value.map(|value| Self {
-            value,
-            origin: Origin::Flag(flag),
-        })
+        value.map(|value| Self { value, origin: Origin::Flag(flag) })
     }
 
     pub fn default_of(flag: &'static str, value: T) -> Self {
-        Self {
-            value,
-            origin: Origin::Default(flag),
-        }
+        Self { value, origin: Origin::Default(flag) }
     }
 
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Setting<U> {
-        Setting {
-            value: change(self.value),
-            origin: self.origin,
-        }
+        Setting { value: change(self.value), origin: self.origin }
     }
 
     pub fn error(&self, problem: impl Into<String>) -> ConfigError {

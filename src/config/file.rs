@@ -97,10 +97,7 @@ pub struct Text {
 impl Text {
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
         match std::fs::read_to_string(path) {
-            Ok(content) => Ok(Self {
-                path: path.to_owned(),
-                content,
-            }),
+            Ok(content) => Ok(Self { path: path.to_owned(), content }),
             Err(error) => Err(Origin::Flag("--config").error(format!(
                 "cannot read {}: {error}: name a TOML file in UTF-8",
                 path.display()
@@ -110,24 +107,17 @@ impl Text {
 
     pub fn parse(&self) -> Result<File, ConfigError> {
         toml::from_str(&self.content).map_err(|error| {
-            let (message, origin) = (
-                error.message(),
-                self.origin(error.span().unwrap_or_default().start),
-            );
-            let remedy = REMEDIES
-                .iter()
-                .find(|(ending, _)| message.ends_with(ending));
-            origin.error(remedy.map_or(message.to_owned(), |(_, remedy)| {
-                format!("{message}: {remedy}")
-            }))
+            let (message, origin) =
+                (error.message(), self.origin(error.span().unwrap_or_default().start));
+            let remedy = REMEDIES.iter().find(|(ending, _)| message.ends_with(ending));
+            origin.error(
+                remedy.map_or(message.to_owned(), |(_, remedy)| format!("{message}: {remedy}")),
+            )
         })
     }
 
     pub fn locate<T: Clone>(&self, value: &Spanned<T>) -> Setting<T> {
-        Setting {
-            value: value.get_ref().clone(),
-            origin: self.origin(value.span().start),
-        }
+        Setting { value: value.get_ref().clone(), origin: self.origin(value.span().start) }
     }
 
     pub fn path(&self, path: &Option<Spanned<PathBuf>>) -> Option<Setting<PathBuf>> {
@@ -136,12 +126,7 @@ impl Text {
     }
 
     fn origin(&self, offset: usize) -> Origin {
-        let line = 1 + self
-            .content
-            .bytes()
-            .take(offset)
-            .filter(|&byte| byte == b'\n')
-            .count();
+        let line = 1 + self.content.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         Origin::Line(self.path.clone(), line)
     }
 }
@@ -153,16 +138,10 @@ impl File {
             interval: health.interval.map(|period| period.0),
             rise: health.rise.map_or(default.rise, NonZeroU32::get),
             hold: health.hold.map_or(default.hold, |delay| delay.0),
-            return_after: health
-                .return_after
-                .map_or(default.return_after, |delay| delay.0),
+            return_after: health.return_after.map_or(default.return_after, |delay| delay.0),
             patience: health.patience.map_or(default.patience, |period| period.0),
-            down_after: health
-                .down_after
-                .map_or(default.down_after, |period| period.0),
-            outage_wait: failover
-                .outage_wait
-                .map_or(default.outage_wait, |delay| delay.0),
+            down_after: health.down_after.map_or(default.down_after, |period| period.0),
+            outage_wait: failover.outage_wait.map_or(default.outage_wait, |delay| delay.0),
             close_draining_after: failover
                 .close_draining_after
                 .map_or(default.close_draining_after, |delay| delay.0),
@@ -231,20 +210,14 @@ from_string!(
     "a Kubernetes version, such as \"1.34\"",
     Minor::parse
 );
-from_string!(
-    Header(HeaderName),
-    "one header name, such as \"X-Remote-User\"",
-    |text| text.parse().ok()
-);
-from_string!(
-    Group(HeaderValue),
-    "the name of a group, such as \"system:masters\"",
-    |text| {
-        HeaderValue::from_bytes(text.as_bytes())
-            .ok()
-            .filter(|_| !text.is_empty() && text.trim() == text)
-    }
-);
+from_string!(Header(HeaderName), "one header name, such as \"X-Remote-User\"", |text| text
+    .parse()
+    .ok());
+from_string!(Group(HeaderValue), "the name of a group, such as \"system:masters\"", |text| {
+    HeaderValue::from_bytes(text.as_bytes())
+        .ok()
+        .filter(|_| !text.is_empty() && text.trim() == text)
+});
 from_string!(
     HostName(ServerName<'static>),
     "a DNS name or an IP address, such as \"kubernetes\"",
@@ -257,16 +230,7 @@ fn parse_duration(text: &str) -> Option<Duration> {
 
 /// For the parser's messages that speak of Rust's types.
 const REMEDIES: [(&str, &str); 3] = [
-    (
-        "map, expected a sequence",
-        "write the heading in double brackets, as in [[listener]]",
-    ),
-    (
-        "expected a sequence",
-        "write a list in brackets, as in [\"a\", \"b\"]",
-    ),
-    (
-        "expected a nonzero u32",
-        "write a whole number from 1 up, without quotes",
-    ),
+    ("map, expected a sequence", "write the heading in double brackets, as in [[listener]]"),
+    ("expected a sequence", "write a list in brackets, as in [\"a\", \"b\"]"),
+    ("expected a nonzero u32", "write a whole number from 1 up, without quotes"),
 ];

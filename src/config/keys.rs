@@ -41,20 +41,15 @@ impl Keys {
         mut kubeconfig: Option<Kubeconfig>,
         terminates: bool,
     ) -> Result<Self, ConfigError> {
-        let folder = pki_dir
-            .clone()
-            .unwrap_or(Setting::default_of("--pki-dir", KUBEADM_PKI.into()));
+        let folder =
+            pki_dir.clone().unwrap_or(Setting::default_of("--pki-dir", KUBEADM_PKI.into()));
         let read = |named, key, usual| {
             Pem::read(
-                text.path(named)
-                    .unwrap_or_else(|| folder.clone().map(|dir| dir.join(usual))),
+                text.path(named).unwrap_or_else(|| folder.clone().map(|dir| dir.join(usual))),
                 key,
             )
         };
-        let ca = match kubeconfig
-            .as_mut()
-            .and_then(|kubeconfig| kubeconfig.ca.take())
-        {
+        let ca = match kubeconfig.as_mut().and_then(|kubeconfig| kubeconfig.ca.take()) {
             offered
                 if tls.ca.is_none() && pki_dir.is_none() && (offered.is_some() || !terminates) =>
             {
@@ -101,20 +96,11 @@ impl Keys {
 }
 
 fn own_credentials(kubeconfig: Kubeconfig) -> Result<Option<OwnCredentials>, ConfigError> {
-    let Kubeconfig {
-        certificate_and_key,
-        authorization,
-        ..
-    } = kubeconfig;
-    let certificate = certificate_and_key
-        .map(|(certificate, key)| certificate.paired_with(&key))
-        .transpose()?;
-    Ok(
-        (certificate.is_some() || authorization.is_some()).then_some(OwnCredentials {
-            certificate,
-            authorization,
-        }),
-    )
+    let Kubeconfig { certificate_and_key, authorization, .. } = kubeconfig;
+    let certificate =
+        certificate_and_key.map(|(certificate, key)| certificate.paired_with(&key)).transpose()?;
+    Ok((certificate.is_some() || authorization.is_some())
+        .then_some(OwnCredentials { certificate, authorization }))
 }
 
 const KUBEADM_PKI: &str = "/etc/kubernetes/pki";

@@ -35,9 +35,7 @@ impl Kubeconfig {
             Origin::Line(path.value.clone(), line)
                 .error("this is not a kubeconfig: check it with `kubectl config view`")
         })?;
-        let (cluster, user) = document
-            .current()
-            .map_err(|problem| source.error(problem))?;
+        let (cluster, user) = document.current().map_err(|problem| source.error(problem))?;
 
         let unsupported = [
             ("exec", user.exec.is_some()),
@@ -58,13 +56,10 @@ impl Kubeconfig {
         if certificate.is_some() != key.is_some() {
             return Err(source.error("client-certificate and client-key go together: set both"));
         }
-        let server = cluster
-            .server
-            .parse()
-            .map_err(|problem| source.error(format!("server: {problem}")))?;
-        let server_name = given(&cluster.tls_server_name)
-            .map(|name| name.to_owned().try_into())
-            .transpose();
+        let server =
+            cluster.server.parse().map_err(|problem| source.error(format!("server: {problem}")))?;
+        let server_name =
+            given(&cluster.tls_server_name).map(|name| name.to_owned().try_into()).transpose();
         Ok(Self {
             server: Setting {
                 value: with_url_port(server, &cluster.server),
@@ -85,9 +80,7 @@ impl Kubeconfig {
 
 /// To kubectl, a URL without a port means 443.
 fn with_url_port(address: BackendAddress, url: &str) -> BackendAddress {
-    let has_port = url
-        .parse::<http::Uri>()
-        .is_ok_and(|url| url.port().is_some());
+    let has_port = url.parse::<http::Uri>().is_ok_and(|url| url.port().is_some());
     match address {
         _ if has_port => address,
         BackendAddress::Ip(address) => BackendAddress::Ip((address.ip(), 443).into()),
@@ -118,18 +111,12 @@ impl Source<'_> {
         path: &Option<String>,
     ) -> Result<Option<Pem>, ConfigError> {
         let Some(data) = given(data) else {
-            let path = given(path).map(|path| Setting {
-                value: self.beside(path),
-                origin: self.origin(),
-            });
+            let path =
+                given(path).map(|path| Setting { value: self.beside(path), origin: self.origin() });
             return path.map(|path| Pem::read(path, key)).transpose();
         };
         match BASE64_STANDARD.decode(data.split_ascii_whitespace().collect::<String>()) {
-            Ok(content) => Ok(Some(Pem::embedded(
-                content,
-                format!("{key}-data"),
-                self.origin(),
-            ))),
+            Ok(content) => Ok(Some(Pem::embedded(content, format!("{key}-data"), self.origin()))),
             Err(_) => Err(self.error(format!("{key}-data is not base64: copy it again, whole"))),
         }
     }
@@ -209,7 +196,7 @@ impl Document {
             (None, Some([only])) => &only.name,
             (None, _) => {
                 return Err(
-                    "no current-context: choose one with `kubectl config use-context`".to_owned(),
+                    "no current-context: choose one with `kubectl config use-context`".to_owned()
                 );
             }
         };

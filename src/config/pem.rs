@@ -19,11 +19,7 @@ impl Pem {
     pub fn read(path: Setting<PathBuf>, key: &str) -> Result<Self, ConfigError> {
         let name = path.value.display().to_string();
         match std::fs::read(&path.value) {
-            Ok(content) => Ok(Self {
-                content,
-                name,
-                origin: path.origin,
-            }),
+            Ok(content) => Ok(Self { content, name, origin: path.origin }),
             Err(error) => Err(path.error(format!(
                 "cannot read {name}: {error}: check its path and permissions, or set `{key}`"
             ))),
@@ -31,11 +27,7 @@ impl Pem {
     }
 
     pub fn embedded(content: Vec<u8>, name: String, origin: Origin) -> Self {
-        Self {
-            content,
-            name,
-            origin,
-        }
+        Self { content, name, origin }
     }
 
     pub fn parse<T>(&self, parse: fn(&[u8]) -> Result<T, MaterialError>) -> Result<T, ConfigError> {
@@ -55,9 +47,6 @@ impl Pem {
     }
 
     fn error(&self, error: &MaterialError) -> ConfigError {
-        self.origin.error(format!(
-            "{} {error}: restore it, or name the right file",
-            self.name
-        ))
+        self.origin.error(format!("{} {error}: restore it, or name the right file", self.name))
     }
 }

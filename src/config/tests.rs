@@ -58,17 +58,11 @@ fn as_windows_saves_it(text: &str) -> String {
 #[test]
 fn flags_override_the_file() {
     let toml = "backends = ['a', 'https://A:6443', 'b']\n[[listener]]\naddress = '127.0.0.1:1'\nmode = 'http'";
-    let tcp = || Flags {
-        mode: Some(Mode::Tcp),
-        ..Flags::default()
-    };
+    let tcp = || Flags { mode: Some(Mode::Tcp), ..Flags::default() };
     let config = Folder::new().load(toml, tcp()).unwrap();
     assert_eq!(backends(&config), ["a:6443", "b:6443"]);
     assert_eq!(
-        (
-            config.listeners[0].address.value.port(),
-            config.listeners[0].mode
-        ),
+        (config.listeners[0].address.value.port(), config.listeners[0].mode),
         (1, Mode::Tcp)
     );
 
@@ -79,10 +73,7 @@ fn flags_override_the_file() {
     };
     let config = Folder::new().load(toml, flags).unwrap();
     assert_eq!(backends(&config), ["c:6443"]);
-    assert_eq!(
-        Vec::from_iter(config.listeners.iter().map(|at| at.address.value.port())),
-        [2]
-    );
+    assert_eq!(Vec::from_iter(config.listeners.iter().map(|at| at.address.value.port())), [2]);
 }
 
 #[test]
@@ -91,38 +82,20 @@ fn a_mistake_is_named_with_its_line() {
         ("bakends = []", "a.toml:2: unknown field `bakends`"),
         ("[health]\ninterval = 5", "a.toml:3: this needs quotes"),
         ("[health]\ninterval = '0s'", "a.toml:3: \"0s\" will not do"),
-        (
-            "[health]\nhold = '99999999years'",
-            "a.toml:3: \"99999999years\" will not do",
-        ),
-        (
-            "[failover]\nmin_version = 1.34",
-            "a.toml:3: this needs quotes",
-        ),
+        ("[health]\nhold = '99999999years'", "a.toml:3: \"99999999years\" will not do"),
+        ("[failover]\nmin_version = 1.34", "a.toml:3: this needs quotes"),
         (
             "[identity]\ngroup_headers = ['G']",
             "a.toml:3: username_headers and group_headers go together",
         ),
-        (
-            "[identity]\ngroup = \"a\\nb\"",
-            "a.toml:3: \"a\\nb\" will not do",
-        ),
+        ("[identity]\ngroup = \"a\\nb\"", "a.toml:3: \"a\\nb\" will not do"),
         (
             "[listener]",
             "a.toml:2: invalid type: map, expected a sequence: write the heading in double",
         ),
-        (
-            "local_backend = 'z'",
-            "a.toml:2: \"z\" is not among the backends",
-        ),
-        (
-            "admin = '0.0.0.0:6445'",
-            "a.toml:2: 0.0.0.0:6445 is already taken",
-        ),
-        (
-            "[tls]\nca = 'pair.key'",
-            "a.toml:3: pair.key holds no PEM certificate",
-        ),
+        ("local_backend = 'z'", "a.toml:2: \"z\" is not among the backends"),
+        ("admin = '0.0.0.0:6445'", "a.toml:2: 0.0.0.0:6445 is already taken"),
+        ("[tls]\nca = 'pair.key'", "a.toml:3: pair.key holds no PEM certificate"),
         ("[tls]\nca = 'none'", "a.toml:3: cannot read none"),
     ] {
         let error = Folder::new()
@@ -141,10 +114,7 @@ fn files_saved_on_windows_read_the_same() {
         &as_windows_saves_it(&(folder.read("pair.key") + &folder.read("pair.crt"))),
     );
     let user = "client-certificate: both.pem, client-key: both.pem";
-    folder.write(
-        "kubeconfig",
-        &as_windows_saves_it(&kubeconfig("https://b:1", user)),
-    );
+    folder.write("kubeconfig", &as_windows_saves_it(&kubeconfig("https://b:1", user)));
     let toml = as_windows_saves_it("backends = ['a']\nkubeconfig = 'kubeconfig'\n");
     let config = folder.load(&toml, Flags::default()).unwrap();
     assert_eq!(backends(&config), ["a:6443", "b:1"]);
@@ -169,30 +139,12 @@ fn a_kubeconfig_may_be_json_with_everything_embedded() {
 #[test]
 fn a_kubeconfig_that_will_not_do_is_refused_without_its_secrets() {
     for (server, user, expected) in [
-        (
-            "https://a:1",
-            "exec: {command: secret}",
-            "`exec` credentials are not supported",
-        ),
+        ("https://a:1", "exec: {command: secret}", "`exec` credentials are not supported"),
         ("https://a:1", "token: [secret", "this is not a kubeconfig"),
-        (
-            "https://a:1",
-            "client-key-data: secret!",
-            "client-key-data is not base64",
-        ),
-        (
-            "https://127.0.0.1:6445",
-            "token: secret",
-            "the kubeconfig points at apilane itself",
-        ),
+        ("https://a:1", "client-key-data: secret!", "client-key-data is not base64"),
+        ("https://127.0.0.1:6445", "token: secret", "the kubeconfig points at apilane itself"),
     ] {
-        let error = Folder::new()
-            .with_kubeconfig(&kubeconfig(server, user))
-            .err()
-            .unwrap();
-        assert!(
-            error.contains(expected) && !error.contains("secret"),
-            "{error}"
-        );
+        let error = Folder::new().with_kubeconfig(&kubeconfig(server, user)).err().unwrap();
+        assert!(error.contains(expected) && !error.contains("secret"), "{error}");
     }
 }

@@ -32,9 +32,7 @@ impl Admin {
                     std::future::ready(Ok::<_, Infallible>(admin.answer(&request)))
                 });
                 let mut server = http1::Builder::new();
-                server
-                    .timer(TokioTimer::new())
-                    .header_read_timeout(IDLE_TIMEOUT);
+                server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
                 let _ = server.serve_connection(TokioIo::new(stream), service).await;
                 drop(permit);
             });
@@ -44,19 +42,14 @@ impl Admin {
     fn answer<B>(&self, request: &Request<B>) -> Response<String> {
         let mut content_type = "text/plain; charset=utf-8";
         let (status, body) = match request.uri().path() {
-            _ if !matches!(*request.method(), Method::GET | Method::HEAD) => (
-                StatusCode::METHOD_NOT_ALLOWED,
-                "the admin listener is read-only\n".to_owned(),
-            ),
+            _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+                (StatusCode::METHOD_NOT_ALLOWED, "the admin listener is read-only\n".to_owned())
+            }
             "/livez" => (StatusCode::OK, "ok\n".to_owned()),
             "/readyz" => {
                 let status = self.status.load();
                 (
-                    if status.usable {
-                        StatusCode::OK
-                    } else {
-                        StatusCode::SERVICE_UNAVAILABLE
-                    },
+                    if status.usable { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
                     status.backends.clone(),
                 )
             }
@@ -64,16 +57,11 @@ impl Admin {
                 content_type = "text/plain; version=0.0.4; charset=utf-8";
                 (StatusCode::OK, self.metrics.render())
             }
-            _ => (
-                StatusCode::NOT_FOUND,
-                "try /livez, /readyz or /metrics\n".to_owned(),
-            ),
+            _ => (StatusCode::NOT_FOUND, "try /livez, /readyz or /metrics\n".to_owned()),
         };
         let mut response = Response::new(body);
         *response.status_mut() = status;
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
         response
     }
 }

@@ -40,11 +40,7 @@ pub async fn follow(caller: &'static Caller) {
 }
 
 async fn read(caller: &'static Caller, id: BackendId) -> Result<Groups, String> {
-    match caller
-        .read(id, API_SERVICES_PATH)
-        .await
-        .map_err(|error| error.to_string())?
-    {
+    match caller.read(id, API_SERVICES_PATH).await.map_err(|error| error.to_string())? {
         answer if answer.status != StatusCode::OK => Err(answer.summary()),
         answer => Groups::parse(&answer.body).map_err(|error| error.to_string()),
     }

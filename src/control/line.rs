@@ -61,15 +61,11 @@ pub struct Line {
 impl Caller {
     pub fn new(cluster: &'static Cluster, config: &Config) -> Self {
         let keys = &config.keys;
-        let front_proxy = keys
-            .http
-            .as_ref()
-            .map(|http| (Credential::FrontProxy, Some(&http.front_proxy)));
+        let front_proxy =
+            keys.http.as_ref().map(|http| (Credential::FrontProxy, Some(&http.front_proxy)));
         let kubeconfig = keys.own.as_ref().map(|own| {
             (
-                Credential::Kubeconfig {
-                    authorization: own.authorization.clone(),
-                },
+                Credential::Kubeconfig { authorization: own.authorization.clone() },
                 own.certificate.as_ref(),
             )
         });
@@ -77,11 +73,7 @@ impl Caller {
             .into_iter()
             .flatten()
             .map(|(credential, key)| (credential, keys.backends.connector(key, "http/1.1")));
-        Self {
-            cluster,
-            credentials: credentials.collect(),
-            group: config.own_group.clone(),
-        }
+        Self { cluster, credentials: credentials.collect(), group: config.own_group.clone() }
     }
 
     /// Probes need no group, so they assert none.
@@ -108,10 +100,7 @@ impl Caller {
         let mut line = self.line(id, Purpose::Own);
         loop {
             let answer = line.send(Method::GET, path, "", READ_TIMEOUT).await?;
-            let denied = matches!(
-                answer.status,
-                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
-            );
+            let denied = matches!(answer.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
             if !denied || !line.use_next_credential() || line.is_anonymous() {
                 return Ok(answer);
             }
@@ -174,29 +163,16 @@ impl Line {
                 .send_request(self.request(method, path, json)?)
                 .await?
                 .into_parts();
-            Ok((
-                head,
-                Limited::new(body, LARGEST_ANSWER)
-                    .collect()
-                    .await?
-                    .to_bytes(),
-            ))
+            Ok((head, Limited::new(body, LARGEST_ANSWER).collect().await?.to_bytes()))
         };
         let (head, body) = tokio::time::timeout(timeout, exchange)
             .await
             .map_err(|_| LineError::TimedOut)?
             .map_err(LineError::Lost)?;
-        if head
-            .headers
-            .get(header::CONNECTION)
-            .is_none_or(|value| value != "close")
-        {
+        if head.headers.get(header::CONNECTION).is_none_or(|value| value != "close") {
             self.connection = Some(connection);
         }
-        Ok(Answer {
-            status: head.status,
-            body,
-        })
+        Ok(Answer { status: head.status, body })
     }
 
     /// Resolves when the idle connection is closed under us.
@@ -236,19 +212,13 @@ impl Line {
             .body(Full::from(json))?;
         let headers = request.headers_mut();
         if !json.is_empty() {
-            headers.insert(
-                header::CONTENT_TYPE,
-                HeaderValue::from_static("application/json"),
-            );
+            headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
         match &self.caller.credentials[self.credential].0 {
-            Credential::FrontProxy => cluster
-                .front_proxy
-                .borrow()
-                .assert(&self.user, None, headers),
-            Credential::Kubeconfig {
-                authorization: Some(token),
-            } => {
+            Credential::FrontProxy => {
+                cluster.front_proxy.borrow().assert(&self.user, None, headers)
+            }
+            Credential::Kubeconfig { authorization: Some(token) } => {
                 headers.insert(header::AUTHORIZATION, token.clone());
             }
             _ => {}

@@ -69,11 +69,7 @@ pub async fn canary(caller: &'static Caller, id: BackendId) {
     let mut line = caller.line(id, Purpose::Own);
     loop {
         cluster.backend(id).canary_due.notified().await;
-        let path = if line.is_anonymous() {
-            "/version"
-        } else {
-            CONFIG_MAP_PATH
-        };
+        let path = if line.is_anonymous() { "/version" } else { CONFIG_MAP_PATH };
         let answer = line.get(path, CANARY_TIMEOUT).await;
         let answered = answer.is_ok_and(|answer| !answer.status.is_server_error());
         cluster.observe(id, Observation::Canary { answered });

@@ -24,13 +24,10 @@ struct Problem {
 pub async fn vet(caller: &'static Caller, id: BackendId, configured: &HeaderNames) {
     let (cluster, backend) = (caller.cluster, caller.cluster.backend(id));
     let (mut last_life, mut pause) = (0, FIRST_PAUSE);
-    backend
-        .distrust
-        .replace("it has not been checked yet".to_owned());
+    backend.distrust.replace("it has not been checked yet".to_owned());
     loop {
-        let life = cluster
-            .when(|fleet| fleet.standing(id).rank.map(|_| fleet.standing(id).life))
-            .await;
+        let life =
+            cluster.when(|fleet| fleet.standing(id).rank.map(|_| fleet.standing(id).life)).await;
         if life != std::mem::replace(&mut last_life, life) {
             pause = FIRST_PAUSE;
         }
@@ -39,23 +36,16 @@ pub async fn vet(caller: &'static Caller, id: BackendId, configured: &HeaderName
             review(caller, id).await
         };
         let outcome = outcome.await;
-        let (address, trusted) = (
-            backend.address.to_string(),
-            cluster.fleet().health(id).trust,
-        );
+        let (address, trusted) = (backend.address.to_string(), cluster.fleet().health(id).trust);
         let trust = match outcome {
             Ok(()) => {
                 if trusted == Trust::Rejected {
                     tracing::info!(backend = address, "front-proxy identity accepted");
                 }
-                backend
-                    .distrust
-                    .replace("it has not been checked since it started".to_owned());
+                backend.distrust.replace("it has not been checked since it started".to_owned());
                 Trust::Accepted
             }
-            Err(Problem {
-                definite: false, ..
-            }) if trusted == Trust::Accepted => trusted,
+            Err(Problem { definite: false, .. }) if trusted == Trust::Accepted => trusted,
             Err(Problem { definite, message }) => {
                 if backend.distrust.replace(message.clone()) != message {
                     tracing::warn!(
@@ -70,11 +60,7 @@ pub async fn vet(caller: &'static Caller, id: BackendId, configured: &HeaderName
         cluster.observe(id, Observation::Trust { trust, life });
 
         // Soon at first even after a success: an apiserver publishes its names as it starts.
-        let _ = timeout(
-            pause,
-            cluster.until(|fleet| fleet.standing(id).life != life),
-        )
-        .await;
+        let _ = timeout(pause, cluster.until(|fleet| fleet.standing(id).life != life)).await;
         pause = match trust {
             Trust::Accepted => (pause * 8).min(Duration::from_secs(60)),
             _ => (pause * 2).min(Duration::from_secs(5)),
@@ -90,12 +76,8 @@ async fn learn_names(
 ) -> Result<(), Problem> {
     let front_proxy = &caller.cluster.front_proxy;
     // From the cache, which answers even while etcd does not.
-    let read = caller
-        .read(id, &format!("{CONFIG_MAP_PATH}?resourceVersion=0"))
-        .await;
-    let absent = read
-        .as_ref()
-        .is_ok_and(|answer| answer.status == StatusCode::NOT_FOUND);
+    let read = caller.read(id, &format!("{CONFIG_MAP_PATH}?resourceVersion=0")).await;
+    let absent = read.as_ref().is_ok_and(|answer| answer.status == StatusCode::NOT_FOUND);
     let (definite, cause) = match read {
         Ok(answer) if answer.status == StatusCode::OK => match HeaderNames::published(&answer.body)
         {
@@ -111,10 +93,7 @@ async fn learn_names(
             ),
             Err(error) => (true, error.to_string()),
         },
-        Ok(answer) => (
-            matches!(answer.status.as_u16(), 401 | 403),
-            answer.summary(),
-        ),
+        Ok(answer) => (matches!(answer.status.as_u16(), 401 | 403), answer.summary()),
         Err(error) => (false, error.to_string()),
     };
     // A read that failed for the moment may be hiding a name.
@@ -147,10 +126,8 @@ async fn review(caller: &'static Caller, id: BackendId) -> Result<(), Problem> {
         200 | 201 => {
             let review: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
             let user = &review["status"]["userInfo"];
-            let lists_marker = |list: &Value| {
-                list.as_array()
-                    .is_some_and(|list| list.contains(&json!(MARKER)))
-            };
+            let lists_marker =
+                |list: &Value| list.as_array().is_some_and(|list| list.contains(&json!(MARKER)));
             let extras_arrive = lists_marker(&user["extra"][CREDENTIAL_ID])
                 || !caller.cluster.front_proxy.borrow().writes_extras();
             if user["username"] == OWN_USER && lists_marker(&user["groups"]) && extras_arrive {
@@ -169,10 +146,7 @@ async fn review(caller: &'static Caller, id: BackendId) -> Result<(), Problem> {
         "it rejects our front-proxy identity ({rejection}). {CHECK_FLAGS}, and that the names in \
          [identity] are those of its other --requestheader-* flags"
     );
-    Err(Problem {
-        definite: true,
-        message,
-    })
+    Err(Problem { definite: true, message })
 }
 
 const CHECK_FLAGS: &str = "Check that the apiserver's --requestheader-client-ca-file and \

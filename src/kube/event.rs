@@ -18,23 +18,14 @@ pub enum Event {
     Added(NonZeroU64),
     Modified(NonZeroU64),
     Deleted(NonZeroU64),
-    Bookmark {
-        version: NonZeroU64,
-        ends_snapshot: bool,
-    },
-    Error {
-        code: u16,
-    },
+    Bookmark { version: NonZeroU64, ends_snapshot: bool },
+    Error { code: u16 },
 }
 
 impl Format {
     /// From the Content-Type of a watch's answer.
     pub fn of(content_type: &[u8]) -> Option<Self> {
-        match content_type
-            .split(|&byte| byte == b';')
-            .next()?
-            .trim_ascii()
-        {
+        match content_type.split(|&byte| byte == b';').next()?.trim_ascii() {
             b"application/json" => Some(Self::Json),
             b"application/vnd.kubernetes.protobuf" => Some(Self::Protobuf),
             _ => None,
@@ -46,17 +37,13 @@ impl Event {
     /// Reads one frame, as the framer cut it.
     pub fn scan(format: Format, frame: &[u8]) -> Option<Self> {
         let (kind, object) = match format {
-            Format::Json => (
-                json::string(json::member(frame, "type")?)?,
-                json::member(frame, "object")?,
-            ),
+            Format::Json => {
+                (json::string(json::member(frame, "type")?)?, json::member(frame, "object")?)
+            }
             Format::Protobuf => {
                 let message = frame.get(4..)?;
                 let envelope = protobuf::bytes(protobuf::bytes(message, 2)?, 1)?;
-                (
-                    protobuf::bytes(message, 1)?,
-                    protobuf::unwrap_object(envelope)?,
-                )
+                (protobuf::bytes(message, 1)?, protobuf::unwrap_object(envelope)?)
             }
         };
         let version = || match format {
@@ -72,9 +59,7 @@ impl Event {
                 // A bookmark holds nobody's data, and a Table buries the annotation in a row.
                 ends_snapshot: memmem::find(object, b"k8s.io/initial-events-end").is_some(),
             },
-            b"ERROR" => Self::Error {
-                code: status_code(format, object)?,
-            },
+            b"ERROR" => Self::Error { code: status_code(format, object)? },
             _ => return None,
         })
     }
@@ -82,10 +67,9 @@ impl Event {
 
 fn status_code(format: Format, status: &[u8]) -> Option<u16> {
     match format {
-        Format::Json => str::from_utf8(json::literal(json::member(status, "code")?))
-            .ok()?
-            .parse()
-            .ok(),
+        Format::Json => {
+            str::from_utf8(json::literal(json::member(status, "code")?)).ok()?.parse().ok()
+        }
         Format::Protobuf => protobuf::integer(status, 6)?.try_into().ok(),
     }
 }
@@ -102,20 +86,11 @@ mod tests {
                 Event::Added(version(1)),
                 Event::Modified(version(20)),
                 Event::Deleted(version(u64::MAX)),
-                Event::Bookmark {
-                    version: version(4),
-                    ends_snapshot: false,
-                },
-                Event::Bookmark {
-                    version: version(5),
-                    ends_snapshot: true,
-                },
+                Event::Bookmark { version: version(4), ends_snapshot: false },
+                Event::Bookmark { version: version(5), ends_snapshot: true },
                 Event::Error { code: 410 },
             ] {
-                assert_eq!(
-                    Event::scan(format, &encode_event(format, event, "x")),
-                    Some(event)
-                );
+                assert_eq!(Event::scan(format, &encode_event(format, event, "x")), Some(event));
             }
         }
     }
@@ -124,10 +99,7 @@ mod tests {
     fn takes_only_the_objects_own_version() {
         let frame = br#"{"object":{"data":{"metadata":{"resourceVersion":"1"}},"metadata":{
             "annotations":{"a":"\"resourceVersion\":\"2\""},"resourceVersion":"3"}},"type":"ADDED"}"#;
-        assert_eq!(
-            Event::scan(Format::Json, frame),
-            Some(Event::Added(version(3)))
-        );
+        assert_eq!(Event::scan(Format::Json, frame), Some(Event::Added(version(3))));
     }
 
     #[test]

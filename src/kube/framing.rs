@@ -21,11 +21,7 @@ pub struct Framer {
 
 impl Framer {
     pub fn new(format: Format) -> Self {
-        Self {
-            format,
-            partial: Vec::new(),
-            chunk: Bytes::new(),
-        }
+        Self { format, partial: Vec::new(), chunk: Bytes::new() }
     }
 
     pub fn format(&self) -> Format {

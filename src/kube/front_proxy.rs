@@ -52,16 +52,10 @@ impl HeaderNames {
 
         let ConfigMap { data } = serde_json::from_slice(config_map)?;
         let list = |key: &str| -> serde_json::Result<Vec<HeaderName>> {
-            let text = data
-                .get(&format!("requestheader-{key}"))
-                .map_or("null", String::as_str);
+            let text = data.get(&format!("requestheader-{key}")).map_or("null", String::as_str);
             let names: Option<Vec<String>> = serde_json::from_str(text)?;
             // What is no header name cannot arrive as one, so there is nothing to remove.
-            Ok(names
-                .iter()
-                .flatten()
-                .filter_map(|name| name.trim().parse().ok())
-                .collect())
+            Ok(names.iter().flatten().filter_map(|name| name.trim().parse().ok()).collect())
         };
         Ok(Self {
             username: list("username-headers")?,
@@ -99,13 +93,7 @@ impl FrontProxy {
         let choose = |list: fn(&HeaderNames) -> &Vec<HeaderName>| {
             // The ConfigMap never forgets a name, and appends new ones: the last is the live one.
             let guess = list(&usual).first().filter(|_| !known);
-            Vec::from_iter(
-                list(configured)
-                    .first()
-                    .or(list(published).last())
-                    .or(guess)
-                    .cloned(),
-            )
+            Vec::from_iter(list(configured).first().or(list(published).last()).or(guess).cloned())
         };
         let written = HeaderNames {
             username: choose(|names| &names.username),
@@ -128,11 +116,7 @@ impl FrontProxy {
     pub fn also_removing(mut self, earlier: &Self) -> Self {
         self.names.extend_from_slice(&earlier.names);
         self.prefixes.extend_from_slice(&earlier.prefixes);
-        Self {
-            names: distinct(self.names),
-            prefixes: distinct(self.prefixes),
-            ..self
-        }
+        Self { names: distinct(self.names), prefixes: distinct(self.prefixes), ..self }
     }
 
     pub fn is_known(&self) -> bool {
@@ -146,10 +130,7 @@ impl FrontProxy {
     /// Whether an apiserver might read an identity from this header.
     pub fn is_identity(&self, name: &HeaderName) -> bool {
         self.names.contains(name)
-            || self
-                .prefixes
-                .iter()
-                .any(|prefix| name.as_str().starts_with(prefix.as_str()))
+            || self.prefixes.iter().any(|prefix| name.as_str().starts_with(prefix.as_str()))
     }
 
     /// Writes as much of `user` as an apiserver of that version would read from a certificate.
@@ -164,14 +145,8 @@ impl FrontProxy {
         for group in &user.groups {
             write(self.written.group.first(), Some(group));
         }
-        write(
-            self.credential_id.as_ref(),
-            user.credential_id.as_ref().filter(|_| since(32)),
-        );
-        write(
-            self.written.uid.first(),
-            user.uid.as_ref().filter(|_| since(33)),
-        );
+        write(self.credential_id.as_ref(), user.credential_id.as_ref().filter(|_| since(32)));
+        write(self.written.uid.first(), user.uid.as_ref().filter(|_| since(33)));
     }
 }
 
@@ -205,10 +180,7 @@ mod tests {
         };
         let mut headers = HeaderMap::new();
         front_proxy.assert(&user, Some(Minor(minor)), &mut headers);
-        headers
-            .iter()
-            .map(|(name, value)| format!("{name}={}", value.to_str().unwrap()))
-            .collect()
+        headers.iter().map(|(name, value)| format!("{name}={}", value.to_str().unwrap())).collect()
     }
 
     #[test]
@@ -232,15 +204,9 @@ mod tests {
         let front_proxy =
             FrontProxy::new(&configured, &HeaderNames::default()).also_removing(&earlier);
         assert_eq!(asserted(&front_proxy, 31), ["x-me=u", "x-us=a,b", "x-us=c"]);
-        for name in [
-            "x-me",
-            "x-old",
-            "x-team",
-            "x-id",
-            "x-more-a",
-            "x-remote-uid",
-            "x-remote-extra-a",
-        ] {
+        for name in
+            ["x-me", "x-old", "x-team", "x-id", "x-more-a", "x-remote-uid", "x-remote-extra-a"]
+        {
             assert!(front_proxy.is_identity(&name.parse().unwrap()), "{name}");
         }
         assert!(!front_proxy.is_identity(&"impersonate-user".parse().unwrap()));

@@ -39,11 +39,7 @@ fn member_after(text: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
 }
 
 fn after(text: &[u8], expected: u8) -> Option<&[u8]> {
-    Some(
-        text.trim_ascii_start()
-            .strip_prefix(&[expected])?
-            .trim_ascii_start(),
-    )
+    Some(text.trim_ascii_start().strip_prefix(&[expected])?.trim_ascii_start())
 }
 
 fn split_string(text: &[u8]) -> Option<(&[u8], &[u8])> {

@@ -7,9 +7,7 @@ use super::{json, protobuf, version::resource_version};
 /// Whether the apiserver will surely find a resourceVersion in this body. A wrong "yes" could
 /// apply a write twice, so anything that two decoders might read differently is a "no".
 pub fn names_resource_version(headers: &HeaderMap, body: &[u8]) -> bool {
-    let content_type = headers
-        .get(header::CONTENT_TYPE)
-        .map(|value| value.as_bytes());
+    let content_type = headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes());
     let version = match content_type.and_then(|value| value.split(|&byte| byte == b';').next()) {
         Some(b"application/json") => only_member(body, "metadata")
             .and_then(|metadata| only_member(metadata, "resourceVersion"))

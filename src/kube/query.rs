@@ -25,10 +25,7 @@ pub fn duration(text: &str) -> Option<Duration> {
 
 /// The parameters that `keep` accepts, byte for byte, each followed by `&`.
 pub fn filtered(query: &str, keep: impl Fn(&str) -> bool) -> String {
-    pairs(query)
-        .filter(|pair| keep(&key(pair)))
-        .flat_map(|pair| [pair, "&"])
-        .collect()
+    pairs(query).filter(|pair| keep(&key(pair))).flat_map(|pair| [pair, "&"]).collect()
 }
 
 /// Go skips a pair that has a semicolon or a malformed escape.
@@ -53,13 +50,7 @@ mod tests {
 
     #[test]
     fn only_zero_and_false_are_false() {
-        for query in [
-            "watch",
-            "watch=",
-            "watch=no",
-            "w%61tch=1",
-            "watch=1&watch=0",
-        ] {
+        for query in ["watch", "watch=", "watch=no", "w%61tch=1", "watch=1&watch=0"] {
             assert_eq!(flag(query, "watch"), Some(true), "{query}");
         }
         for query in ["watch=0", "watch=FALSE", "watch=%66alse&watch=1"] {

@@ -16,10 +16,7 @@ pub enum Readyz {
 pub fn path(ignored: &[String]) -> String {
     let excludes = ignored.iter().enumerate().map(|(index, check)| {
         let separator = if index == 0 { '?' } else { '&' };
-        format!(
-            "{separator}exclude={}",
-            utf8_percent_encode(check, NON_ALPHANUMERIC)
-        )
+        format!("{separator}exclude={}", utf8_percent_encode(check, NON_ALPHANUMERIC))
     });
     format!("/readyz{}", excludes.collect::<String>())
 }
@@ -32,10 +29,8 @@ impl Readyz {
             _ => {}
         }
         let body = String::from_utf8_lossy(body);
-        let mut failing: Vec<_> = body
-            .lines()
-            .filter_map(|line| line.strip_prefix("[-]")?.split(' ').next())
-            .collect();
+        let mut failing: Vec<_> =
+            body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
         if failing.is_empty() {
             return Self::Fail(vec![format!("http-{}", status.as_u16())]);
         }
@@ -50,10 +45,7 @@ impl Readyz {
 /// The name goes into logs and labels.
 fn plain(name: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:".contains(c);
-    name.chars()
-        .take(80)
-        .map(|c| if is_plain(c) { c } else { '_' })
-        .collect()
+    name.chars().take(80).map(|c| if is_plain(c) { c } else { '_' }).collect()
 }
 
 const MOST_NAMES: usize = 64;
@@ -73,33 +65,21 @@ mod tests {
     #[test]
     fn names_the_failing_checks_that_count() {
         let hook = "poststarthook/rbac/bootstrap-roles";
-        assert_eq!(
-            parse(500, BODY, &[]),
-            Readyz::Fail(vec!["etcd".into(), hook.into()])
-        );
+        assert_eq!(parse(500, BODY, &[]), Readyz::Fail(vec!["etcd".into(), hook.into()]));
         assert_eq!(parse(500, BODY, &[hook]), Readyz::Fail(vec!["etcd".into()]));
         assert_eq!(parse(500, BODY, &[hook, "etcd"]), Readyz::Pass);
     }
 
     #[test]
     fn other_answers_are_not_passes() {
-        assert_eq!(
-            parse(404, b"<html>", &[]),
-            Readyz::Fail(vec!["http-404".into()])
-        );
+        assert_eq!(parse(404, b"<html>", &[]), Readyz::Fail(vec!["http-404".into()]));
         assert_eq!(parse(403, b"", &[]), Readyz::Refused(StatusCode::FORBIDDEN));
-        assert_eq!(
-            parse(500, b"[-]a\"\x1b failed", &[]),
-            Readyz::Fail(vec!["a__".into()])
-        );
+        assert_eq!(parse(500, b"[-]a\"\x1b failed", &[]), Readyz::Fail(vec!["a__".into()]));
     }
 
     #[test]
     fn ignored_checks_are_excluded_one_by_one() {
         assert_eq!(path(&[]), "/readyz");
-        assert_eq!(
-            path(&["etcd".into(), "a&b".into()]),
-            "/readyz?exclude=etcd&exclude=a%26b"
-        );
+        assert_eq!(path(&["etcd".into(), "a&b".into()]), "/readyz?exclude=etcd&exclude=a%26b");
     }
 }

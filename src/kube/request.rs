@@ -47,11 +47,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap, groups: &Groups
 
     let proxies = target.verb == "proxy" || target.subresource == "proxy";
     let connects = proxies || matches!(target.subresource, "exec" | "attach" | "portforward");
-    let server = if proxies {
-        Server::Foreign
-    } else {
-        groups.server(target.group)
-    };
+    let server = if proxies { Server::Foreign } else { groups.server(target.group) };
     let reads = matches!(*method, Method::GET | Method::HEAD);
     let legacy = target.verb == "watch";
     let collection = !target.resource.is_empty() && target.name.is_empty();
@@ -75,12 +71,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap, groups: &Groups
         Method::PUT => Replay::Guarded,
         _ => Replay::Never,
     };
-    Class {
-        kind,
-        replay,
-        server,
-        connects,
-    }
+    Class { kind, replay, server, connects }
 }
 
 /// What a path is about. Parts that it does not name are empty.
@@ -94,17 +85,8 @@ pub struct Resource {
 impl Resource {
     pub fn of(uri: &Uri) -> Self {
         let path = percent_decode_str(uri.path()).decode_utf8_lossy();
-        let Target {
-            group,
-            version,
-            resource,
-            ..
-        } = Target::parse(&path);
-        Self {
-            group: group.to_owned(),
-            version: version.to_owned(),
-            plural: resource.to_owned(),
-        }
+        let Target { group, version, resource, .. } = Target::parse(&path);
+        Self { group: group.to_owned(), version: version.to_owned(), plural: resource.to_owned() }
     }
 
     /// Events have no watch cache, and expire in batches.
@@ -147,10 +129,7 @@ impl<'a> Target<'a> {
             ["apis", group, version, rest @ ..] if !version.is_empty() => (*group, *version, rest),
             // The aggregation layer passes this on too.
             ["openapi", "v3", "apis", group, ..] => {
-                return Self {
-                    group,
-                    ..Self::default()
-                };
+                return Self { group, ..Self::default() };
             }
             _ => return Self::default(),
         };
@@ -166,29 +145,20 @@ impl<'a> Target<'a> {
         let [resource, name, subresource, ..] = *rest else {
             return Self::default();
         };
-        Self {
-            group,
-            version,
-            verb,
-            resource,
-            name,
-            subresource,
-        }
+        Self { group, version, verb, resource, name, subresource }
     }
 
     fn is_review(&self) -> bool {
         matches!(
             (self.group, self.resource),
-            (
-                "authentication.k8s.io",
-                "tokenreviews" | "selfsubjectreviews"
-            ) | (
-                "authorization.k8s.io",
-                "subjectaccessreviews"
-                    | "selfsubjectaccessreviews"
-                    | "localsubjectaccessreviews"
-                    | "selfsubjectrulesreviews"
-            )
+            ("authentication.k8s.io", "tokenreviews" | "selfsubjectreviews")
+                | (
+                    "authorization.k8s.io",
+                    "subjectaccessreviews"
+                        | "selfsubjectaccessreviews"
+                        | "localsubjectaccessreviews"
+                        | "selfsubjectrulesreviews"
+                )
         )
     }
 
@@ -222,58 +192,26 @@ mod tests {
             ("GET /api/v1/namespaces/x?watch=1", Read, Safe),
             ("GET /api/v1/namespaces/proxy/pods/?watch=1", watch, Safe),
             ("GET /api/v1/namespaces/x/pods/p?watch=true", Read, Safe),
-            (
-                "GET /api/v1/watch/namespaces/x/pods/p",
-                Watch { legacy: true },
-                Safe,
-            ),
+            ("GET /api/v1/watch/namespaces/x/pods/p", Watch { legacy: true }, Safe),
             ("GET /api/v1/namespaces/watch/pods/exec", Read, Safe),
-            (
-                "GET /api/v1/namespaces/x/pods/p/log?follow=true",
-                Read,
-                Safe,
-            ),
+            ("GET /api/v1/namespaces/x/pods/p/log?follow=true", Read, Safe),
             ("GET /api/v1/namespaces/x/pods/p/exec", Read, Never),
-            (
-                "GET /api/v1/namespaces/x/pods/p/%70roxy/a/b/c/d",
-                Read,
-                Never,
-            ),
+            ("GET /api/v1/namespaces/x/pods/p/%70roxy/a/b/c/d", Read, Never),
             ("GET /api/v1/namespaces/x/pods/p%2Fproxy", Read, Never),
             ("GET /api/v1/nodes/n/proxy/metrics", Read, Never),
             ("GET /api/v1/proxy/nodes?watch=1", Read, Never),
-            (
-                "PUT /api/v1/namespaces/x/services/s/proxy/a?dryRun=All",
-                Write,
-                Never,
-            ),
-            (
-                "PUT /apis/coordination.k8s.io/v1/namespaces/x/leases/l",
-                Write,
-                Guarded,
-            ),
+            ("PUT /api/v1/namespaces/x/services/s/proxy/a?dryRun=All", Write, Never),
+            ("PUT /apis/coordination.k8s.io/v1/namespaces/x/leases/l", Write, Guarded),
             ("PUT /api/v1/namespaces/x/finalize", Write, Guarded),
             ("PUT /apis/example.com/v1/things/t", Write, Never),
             ("PUT /debug/flags/v?dryRun=All", Write, Never),
             ("POST /api/v1/namespaces/x/pods", Write, Never),
             ("POST /api/v1/namespaces/x/pods?dryRun=All", Write, Safe),
             ("POST /api/v1/namespaces/x/pods?dryRun=All;", Write, Never),
-            (
-                "POST /api/v1/namespaces/x/pods/p/eviction?dryRun=All",
-                Write,
-                Never,
-            ),
-            (
-                "DELETE /api/v1/namespaces/x/pods/p?dryRun=All",
-                Write,
-                Never,
-            ),
+            ("POST /api/v1/namespaces/x/pods/p/eviction?dryRun=All", Write, Never),
+            ("DELETE /api/v1/namespaces/x/pods/p?dryRun=All", Write, Never),
             ("PATCH /api/v1/nodes/n", Write, Never),
-            (
-                "POST /apis/authentication.k8s.io/v1/tokenreviews",
-                Write,
-                Safe,
-            ),
+            ("POST /apis/authentication.k8s.io/v1/tokenreviews", Write, Safe),
             (
                 "POST /apis/authorization.k8s.io/v1/namespaces/x/localsubjectaccessreviews",
                 Write,
@@ -298,10 +236,7 @@ mod tests {
         let server = |line| class(line, &HeaderMap::new()).server;
         assert_eq!(server("GET /api/v1/nodes/n/proxy"), Server::Foreign);
         assert_eq!(server("GET /apis/metrics.k8s.io/v1beta1"), Server::Unknown);
-        assert_eq!(
-            server("GET /openapi/v3/apis/metrics.k8s.io/v1beta1"),
-            Server::Unknown
-        );
+        assert_eq!(server("GET /openapi/v3/apis/metrics.k8s.io/v1beta1"), Server::Unknown);
         assert_eq!(server("GET /apis/metrics.k8s.io"), Server::BuiltIn);
     }
 

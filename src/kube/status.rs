@@ -30,10 +30,7 @@ pub enum Reason {
 
 impl Reason {
     pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal {
-            reason: self,
-            message: message.into(),
-        }
+        Refusal { reason: self, message: message.into() }
     }
 }
 
@@ -59,10 +56,7 @@ impl Refusal {
         let mut response = Response::new(Bytes::from(format!("{status}\n")));
         *response.status_mut() = code;
         let headers = response.headers_mut();
-        headers.insert(
-            header::CONTENT_TYPE,
-            HeaderValue::from_static("application/json"),
-        );
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         if self.reason == Reason::WatchLater {
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
@@ -95,10 +89,7 @@ pub enum Notice {
 impl Notice {
     /// Whether the body is needed for [`Self::recognise`].
     pub fn is_possible(status: StatusCode) -> bool {
-        matches!(
-            status,
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
-        )
+        matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
     }
 
     pub fn recognise(head: &http::response::Parts, body: &[u8]) -> Option<Self> {
@@ -144,26 +135,13 @@ mod tests {
         assert_eq!(notice(503, false, status), Some(Notice::ShuttingDown));
         assert_eq!(notice(429, true, text), None);
         assert_eq!(notice(503, true, status), None);
-        assert_eq!(
-            notice(429, false, "Too many requests, please try again later.\n"),
-            None
-        );
-        assert_eq!(
-            notice(
-                503,
-                false,
-                r#"{"message":"hook: apiserver is shutting down"}"#
-            ),
-            None
-        );
+        assert_eq!(notice(429, false, "Too many requests, please try again later.\n"), None);
+        assert_eq!(notice(503, false, r#"{"message":"hook: apiserver is shutting down"}"#), None);
     }
 
     #[test]
     fn the_aggregation_layer_has_two_answers() {
-        for body in [
-            "service unavailable\n",
-            "error trying to reach service: refused",
-        ] {
+        for body in ["service unavailable\n", "error trying to reach service: refused"] {
             assert_eq!(notice(503, true, body), Some(Notice::AggregatedUnreachable));
         }
     }
@@ -177,15 +155,9 @@ mod tests {
         ] {
             let response = reason.because("a \"b\"\n").response();
             let status: serde_json::Value = serde_json::from_slice(response.body()).unwrap();
-            assert_eq!(
-                (response.status().as_u16(), &status["code"]),
-                (code, &json!(code))
-            );
+            assert_eq!((response.status().as_u16(), &status["code"]), (code, &json!(code)));
             assert_eq!(status["message"], "apilane: a \"b\"\n");
-            assert_eq!(
-                response.headers().contains_key(header::RETRY_AFTER),
-                invited
-            );
+            assert_eq!(response.headers().contains_key(header::RETRY_AFTER), invited);
         }
     }
 }

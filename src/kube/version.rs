@@ -12,15 +12,8 @@ pub struct Minor(pub u16);
 impl Minor {
     /// From `1.34`, `v1.34.3` or `v1.34.3+k3s1`.
     pub fn parse(version: &str) -> Option<Self> {
-        let rest = version
-            .strip_prefix('v')
-            .unwrap_or(version)
-            .strip_prefix("1.")?;
-        rest.split(|c: char| !c.is_ascii_digit())
-            .next()?
-            .parse()
-            .ok()
-            .map(Self)
+        let rest = version.strip_prefix('v').unwrap_or(version).strip_prefix("1.")?;
+        rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok().map(Self)
     }
 
     /// From the body of `/version`.
@@ -73,20 +66,13 @@ mod tests {
     #[test]
     fn only_components_are_restricted() {
         for (agent, minor) in [
-            (
-                "kube-scheduler/v1.34.3 (linux/amd64) kubernetes/df11db1/leader-election",
-                Some(34),
-            ),
+            ("kube-scheduler/v1.34.3 (linux/amd64) kubernetes/df11db1/leader-election", Some(34)),
             ("kubelet.exe/v1.9.0+k3s1 (windows/amd64)", Some(9)),
             ("kube-controller-manager/v0.0.0 (linux/amd64)", None),
             ("kubectl/v1.35.0 (linux/amd64)", None),
             ("", None),
         ] {
-            assert_eq!(
-                Minor::of_component(agent.as_bytes()),
-                minor.map(Minor),
-                "{agent}"
-            );
+            assert_eq!(Minor::of_component(agent.as_bytes()), minor.map(Minor), "{agent}");
         }
     }
 }

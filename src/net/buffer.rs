@@ -38,9 +38,8 @@ impl Buffer {
     /// The room at the end. Follow with [`Self::filled`].
     pub fn room(&mut self) -> &mut [u8] {
         if self.storage.is_empty() {
-            self.storage = SPARE
-                .with_borrow_mut(Vec::pop)
-                .unwrap_or_else(|| vec![0; CAPACITY].into());
+            self.storage =
+                SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; CAPACITY].into());
         }
         &mut self.storage[self.end..]
     }

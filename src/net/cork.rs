@@ -23,11 +23,7 @@ struct Corked<T> {
 
 impl<T: AsyncWrite + Unpin> Cork<T> {
     pub fn new(io: T) -> Self {
-        Self(Rc::new(RefCell::new(Corked {
-            io,
-            buffer: Buffer::default(),
-            unflushed: false,
-        })))
+        Self(Rc::new(RefCell::new(Corked { io, buffer: Buffer::default(), unflushed: false })))
     }
 
     pub fn handle(&self) -> Self {
@@ -115,11 +111,7 @@ mod tests {
         cork.flush().await.unwrap();
         cork.write_all(b"two").await.unwrap();
         let mut seen = [0; 6];
-        assert!(
-            Pin::new(&mut far)
-                .poll_read(cx, &mut ReadBuf::new(&mut seen))
-                .is_pending()
-        );
+        assert!(Pin::new(&mut far).poll_read(cx, &mut ReadBuf::new(&mut seen)).is_pending());
         assert!(cork.poll_uncork(cx).is_ready());
         far.read_exact(&mut seen).await.unwrap();
         assert_eq!(&seen, b"onetwo");

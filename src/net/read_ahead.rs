@@ -18,10 +18,7 @@ pub struct ReadAhead {
 
 impl ReadAhead {
     pub fn new(socket: TcpStream) -> Self {
-        Self {
-            socket,
-            buffer: Buffer::default(),
-        }
+        Self { socket, buffer: Buffer::default() }
     }
 
     pub fn socket(&self) -> &TcpStream {

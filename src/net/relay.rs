@@ -77,13 +77,7 @@ enum Phase {
 
 impl Direction {
     fn new(source: Side, target: Side) -> Self {
-        Self {
-            source,
-            target,
-            buffer: Buffer::default(),
-            phase: Phase::Reading,
-            bulk: false,
-        }
+        Self { source, target, buffer: Buffer::default(), phase: Phase::Reading, bulk: false }
     }
 
     fn poll(
@@ -148,9 +142,7 @@ impl Direction {
             };
             return Poll::Ready(Ok((count, Phase::Splicing(pipe))));
         }
-        self.buffer
-            .poll_fill(cx, from)
-            .map_ok(|count| (count, Phase::Writing))
+        self.buffer.poll_fill(cx, from).map_ok(|count| (count, Phase::Writing))
     }
 }
 
@@ -167,9 +159,7 @@ mod tests {
 
     async fn sockets() -> (TcpStream, TcpStream) {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let dialed = TcpStream::connect(listener.local_addr().unwrap())
-            .await
-            .unwrap();
+        let dialed = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         (dialed, listener.accept().await.unwrap().0)
     }
 
@@ -202,11 +192,8 @@ mod tests {
             backend.write_all(&heard).await?;
             backend.shutdown().await
         };
-        let (answer, echoed, relayed) = tokio::join!(
-            ask,
-            echo,
-            relay(&mut near, &mut far, Until::BothEnd, |_, _| {})
-        );
+        let (answer, echoed, relayed) =
+            tokio::join!(ask, echo, relay(&mut near, &mut far, Until::BothEnd, |_, _| {}));
         echoed.unwrap();
         assert_eq!(relayed, Ok(()));
         assert!(answer.unwrap() == question);

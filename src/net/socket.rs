@@ -62,9 +62,7 @@ pub fn is_exhaustion(error: &io::Error) -> bool {
 /// These only collect connections whose peer has vanished. Failover is far quicker, and does not
 /// depend on them; and the timeout also limits how long a peer may refuse to read.
 fn tune(socket: SockRef<'_>) -> io::Result<()> {
-    let keepalive = TcpKeepalive::new()
-        .with_time(KEEPALIVE)
-        .with_interval(KEEPALIVE);
+    let keepalive = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&keepalive)?;
     socket.set_tcp_user_timeout(Some(USER_TIMEOUT))
@@ -81,9 +79,7 @@ mod tests {
     #[tokio::test]
     async fn both_ends_notice_a_vanished_peer() {
         let listener = TcpListener::from_std(listen(([127, 0, 0, 1], 0).into()).unwrap()).unwrap();
-        let dialed = connect(listener.local_addr().unwrap(), USER_TIMEOUT)
-            .await
-            .unwrap();
+        let dialed = connect(listener.local_addr().unwrap(), USER_TIMEOUT).await.unwrap();
         for stream in [dialed, accept(&listener).await.0] {
             let socket = SockRef::from(&stream);
             assert!(socket.tcp_nodelay().unwrap() && socket.keepalive().unwrap());

@@ -26,11 +26,7 @@ impl Pipe {
         SPARE.with_borrow_mut(Vec::pop).or_else(|| {
             let (out, into) = pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC).ok()?;
             let _ = fcntl_setpipe_size(&into, CAPACITY);
-            Some(Self {
-                out,
-                into,
-                length: 0,
-            })
+            Some(Self { out, into, length: 0 })
         })
     }
 
@@ -43,16 +39,8 @@ impl Pipe {
     pub fn poll_fill(&mut self, cx: &mut Context<'_>, from: &TcpStream) -> Poll<io::Result<usize>> {
         loop {
             ready!(from.poll_read_ready(cx))?;
-            let fill = || {
-                Ok(splice(
-                    from,
-                    None,
-                    &self.into,
-                    None,
-                    CAPACITY,
-                    SpliceFlags::NONBLOCK,
-                )?)
-            };
+            let fill =
+                || Ok(splice(from, None, &self.into, None, CAPACITY, SpliceFlags::NONBLOCK)?);
             match from.try_io(Interest::READABLE, fill) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 filled => return Poll::Ready(filled.inspect(|&count| self.length = count)),
@@ -63,16 +51,8 @@ impl Pipe {
     pub fn poll_drain(&mut self, cx: &mut Context<'_>, to: &TcpStream) -> Poll<io::Result<()>> {
         while self.length > 0 {
             ready!(to.poll_write_ready(cx))?;
-            let drain = || {
-                Ok(splice(
-                    &self.out,
-                    None,
-                    to,
-                    None,
-                    self.length,
-                    SpliceFlags::NONBLOCK,
-                )?)
-            };
+            let drain =
+                || Ok(splice(&self.out, None, to, None, self.length, SpliceFlags::NONBLOCK)?);
             match to.try_io(Interest::WRITABLE, drain) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 drained => self.length -= drained?,

@@ -43,10 +43,7 @@ mod tests {
 
     #[test]
     fn an_unanswered_request_is_reported_once_and_an_answered_one_never() {
-        let mut backlog = Backlog {
-            tick: u32::MAX - 1,
-            ..Backlog::default()
-        };
+        let mut backlog = Backlog { tick: u32::MAX - 1, ..Backlog::default() };
         let (answered, ignored) = (backlog.begin(), backlog.begin());
         assert!(!backlog.tick());
         backlog.end(answered);

@@ -52,11 +52,7 @@ impl Fleet {
                 !healthy,
                 self.is_too_old(id, need),
                 need.avoided.contains(id),
-                if current && healthy {
-                    Rank::Ready
-                } else {
-                    rank
-                },
+                if current && healthy { Rank::Ready } else { rank },
                 preference,
                 health.active,
                 id.index().wrapping_add(need.salt) % self.members.len(),
@@ -75,12 +71,7 @@ impl Fleet {
 
     /// The pressure on one client's work: none if its new work would go to the same backend.
     pub fn pressure_on(&self, id: BackendId, need: &Need) -> Pressure {
-        let stays = || {
-            self.pick(&Need {
-                current: Some(id),
-                ..*need
-            }) == Some(id)
-        };
+        let stays = || self.pick(&Need { current: Some(id), ..*need }) == Some(id);
         match self.standing(id).pressure {
             Pressure::None => Pressure::None,
             _ if stays() => Pressure::None,
@@ -103,10 +94,7 @@ impl Fleet {
     /// The backends that this client's work is leaving.
     pub fn shunned_by(&self, need: &Need) -> BackendSet {
         let leaving = |&id: &BackendId| self.pressure_on(id, need) > Pressure::None;
-        self.ids()
-            .filter(|&id| self.standing(id).rank.is_some())
-            .filter(leaving)
-            .collect()
+        self.ids().filter(|&id| self.standing(id).rank.is_some()).filter(leaving).collect()
     }
 
     /// The time over which watches spread their moves. Only a draining backend leaves any.
@@ -122,12 +110,8 @@ impl Fleet {
     /// For how much longer work that has no backend should wait for one.
     pub fn outage_left(&self, need: &Need) -> Duration {
         let hoped_for = self.ids().filter(|&id| self.is_eligible(id, need));
-        let began = hoped_for
-            .map(|id| self.members[id.index()].usability_changed)
-            .max();
-        began.map_or(Duration::ZERO, |at| {
-            self.settings.outage_wait.saturating_sub(self.now - at)
-        })
+        let began = hoped_for.map(|id| self.members[id.index()].usability_changed).max();
+        began.map_or(Duration::ZERO, |at| self.settings.outage_wait.saturating_sub(self.now - at))
     }
 
     /// An unknown version is allowed, and so is the local backend: it is where the client would be
@@ -139,10 +123,7 @@ impl Fleet {
             Floor::Node => self.settings.min_version.max(self.local_version),
         };
         self.local != Some(id)
-            && self
-                .health(id)
-                .version
-                .is_some_and(|version| Some(version) < floor)
+            && self.health(id).version.is_some_and(|version| Some(version) < floor)
     }
 
     pub fn forbids(&self, id: BackendId, need: &Need) -> bool {

@@ -112,10 +112,7 @@ impl Fleet {
     pub fn new(backends: usize, settings: Settings, seed: u64, now: Instant) -> Self {
         let member = |_| Member {
             health: Health::new(now),
-            standing: Standing {
-                gone: true,
-                ..Standing::default()
-            },
+            standing: Standing { gone: true, ..Standing::default() },
             usability_changed: now,
             is_local: false,
             healthy_life: 0,
@@ -183,9 +180,7 @@ impl Fleet {
     pub fn observe(&mut self, id: BackendId, observation: Observation, now: Instant) {
         self.advance(now);
         let now = self.now;
-        let just_stalled = self
-            .stalled_at
-            .is_some_and(|at| now - at < Duration::from_secs(1));
+        let just_stalled = self.stalled_at.is_some_and(|at| now - at < Duration::from_secs(1));
         let member = &mut self.members[id.index()];
         let health = &mut member.health;
         // A client's connection that has outlived the probe's shows that the process is the same.
@@ -200,18 +195,12 @@ impl Fleet {
                 }
             }
             Observation::Canary { answered } => {
-                health
-                    .pulse
-                    .canary_ended(answered, self.settings.patience, now);
+                health.pulse.canary_ended(answered, self.settings.patience, now);
             }
             Observation::Connected { round_trip } => {
                 // The least: a sample also holds whatever time we took to look at the socket.
                 let known = &mut health.pulse.round_trip;
-                *known = if known.is_zero() {
-                    round_trip
-                } else {
-                    round_trip.min(*known)
-                };
+                *known = if known.is_zero() { round_trip } else { round_trip.min(*known) };
             }
             Observation::Unreachable(Unreachable::TimedOut) if just_stalled => {}
             Observation::Unreachable(how) => {
@@ -258,9 +247,8 @@ impl Fleet {
 
     fn review(&mut self) {
         self.local = self.ids().find(|id| self.members[id.index()].is_local);
-        self.local_version = self
-            .local
-            .and_then(|id| self.health(id).version.or(self.local_version));
+        self.local_version =
+            self.local.and_then(|id| self.health(id).version.or(self.local_version));
         self.ids().for_each(|id| self.compare(id));
         self.ids().for_each(|id| self.update_state(id));
         self.ids().for_each(|id| self.update_standing(id));
@@ -268,20 +256,11 @@ impl Fleet {
     }
 
     fn others(&self, id: BackendId) -> impl Iterator<Item = &Health> {
-        self.ids()
-            .filter(move |&other| other != id)
-            .map(|other| self.health(other))
+        self.ids().filter(move |&other| other != id).map(|other| self.health(other))
     }
 
     fn compare(&mut self, id: BackendId) {
-        let (
-            now,
-            Settings {
-                patience,
-                down_after,
-                ..
-            },
-        ) = (self.now, &self.settings);
+        let (now, Settings { patience, down_after, .. }) = (self.now, &self.settings);
         let health = self.health(id);
         let pulse = &health.pulse;
         let witnesses = || self.others(id).filter(|other| other.rank().is_some());
@@ -308,9 +287,7 @@ impl Fleet {
         health.review(alone, &self.settings, self.now);
         if from == State::Ready && health.state == State::Degraded {
             // The cause is often one that they all share.
-            self.members
-                .iter_mut()
-                .for_each(|member| member.probe_wanted = true);
+            self.members.iter_mut().for_each(|member| member.probe_wanted = true);
         }
     }
 
@@ -318,9 +295,7 @@ impl Fleet {
         let (now, health) = (self.now, self.health(id));
         let rank = health.rank();
         let better = |other: &&Health| {
-            other
-                .rank()
-                .is_some_and(|theirs| rank.is_none_or(|ours| theirs < ours))
+            other.rank().is_some_and(|theirs| rank.is_none_or(|ours| theirs < ours))
                 && !other.pulse.is_in_doubt(now)
         };
         let shunned = rank.is_none() || !health.is_healthy() && self.others(id).any(|o| better(&o));
@@ -379,10 +354,8 @@ impl Fleet {
             .members
             .iter()
             .any(|member| !member.standing.condemned && member.health.pulse.awaits_evidence(now));
-        let compare_since = self
-            .others(id)
-            .filter_map(|other| other.pulse.needs_comparison(patience, now))
-            .max();
+        let compare_since =
+            self.others(id).filter_map(|other| other.pulse.needs_comparison(patience, now)).max();
 
         let member = &mut self.members[id.index()];
         let (rank, pulse) = (member.standing.rank, &mut member.health.pulse);

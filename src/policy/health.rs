@@ -111,9 +111,7 @@ impl Health {
             self.left.is_none() || now - self.since >= CATCH_UP.min(settings.return_after);
         self.state == State::Ready
             && caught_up
-            && self
-                .returned
-                .is_none_or(|at| now - at >= settings.return_after)
+            && self.returned.is_none_or(|at| now - at >= settings.return_after)
     }
 
     pub fn failing_checks(&self) -> &[String] {
@@ -182,11 +180,7 @@ impl Health {
         if self.state == State::Ready {
             let flapped = self.returned.is_some_and(|at| now - at < FLAP_MEMORY);
             // On a starved node all fall under suspicion in turn, and none should stay out for long.
-            let most = if state == State::Suspect {
-                self.flaps.max(2)
-            } else {
-                MOST_DOUBLINGS
-            };
+            let most = if state == State::Suspect { self.flaps.max(2) } else { MOST_DOUBLINGS };
             self.flaps = if flapped { most.min(self.flaps + 1) } else { 0 };
             self.left = Some(now);
         }
@@ -217,14 +211,8 @@ impl Health {
 }
 
 impl State {
-    pub const ALL: [Self; 6] = [
-        Self::Starting,
-        Self::Ready,
-        Self::Suspect,
-        Self::Degraded,
-        Self::Draining,
-        Self::Down,
-    ];
+    pub const ALL: [Self; 6] =
+        [Self::Starting, Self::Ready, Self::Suspect, Self::Degraded, Self::Draining, Self::Down];
 
     pub fn name(self) -> &'static str {
         match self {

@@ -74,10 +74,7 @@ impl Pulse {
 
     /// A backend that is gone or has yet to start owes us nothing but its probe.
     pub fn forgive(&mut self) {
-        self.canary = Canary {
-            in_flight: self.canary.in_flight,
-            ..Canary::default()
-        };
+        self.canary = Canary { in_flight: self.canary.in_flight, ..Canary::default() };
         (self.lagging, self.unserved_since, self.probe.passing) = (false, None, None);
         self.probe.troubled_since = None;
     }
@@ -108,9 +105,7 @@ impl Pulse {
             _ => (extended(self.probe.passing), None),
         };
         self.probe.owed_since = None;
-        self.probe
-            .troubled_since
-            .take_if(|_| self.probe.failing.is_none());
+        self.probe.troubled_since.take_if(|_| self.probe.failing.is_none());
         (self.silent_since, self.last_reply) = (None, Some(now));
     }
 
@@ -153,9 +148,7 @@ impl Pulse {
     }
 
     fn owes_canary(&self, patience: Duration, now: Instant) -> bool {
-        self.canary
-            .owed_since
-            .is_some_and(|since| now - since >= self.allowing(patience))
+        self.canary.owed_since.is_some_and(|since| now - since >= self.allowing(patience))
     }
 
     pub fn lags_behind(&self, other: &Self, patience: Duration, now: Instant) -> bool {
@@ -176,11 +169,7 @@ impl Pulse {
     /// Its probe hangs and it serves nothing, while `other` keeps passing. This is how a backend
     /// that lost etcd looks to a proxy with no credentials, until its probe fails seconds later.
     pub fn is_stuck_beside(&self, other: &Self, now: Instant) -> bool {
-        match (
-            self.probe.troubled_since,
-            self.unserved_since,
-            other.probe.passing,
-        ) {
+        match (self.probe.troubled_since, self.unserved_since, other.probe.passing) {
             (Some(troubled), Some(unserved), Some((first, last))) => {
                 // A request left unanswered long before the probe hung does not date the fault.
                 let outlasts =
@@ -218,9 +207,7 @@ impl Pulse {
     }
 
     fn probe_is_late(&self, now: Instant) -> bool {
-        self.probe
-            .owed_since
-            .is_some_and(|since| now - since >= self.allowing(LATE_PROBE))
+        self.probe.owed_since.is_some_and(|since| now - since >= self.allowing(LATE_PROBE))
     }
 
     /// A request on a new connection takes three round trips.

@@ -81,9 +81,7 @@ impl Readiness {
     }
 
     pub fn said_starting(&mut self) {
-        self.settle(Verdict::Starting(
-            "it says that its paths are not installed yet".to_owned(),
-        ));
+        self.settle(Verdict::Starting("it says that its paths are not installed yet".to_owned()));
     }
 
     pub fn unreachable(&mut self, how: Unreachable) {
@@ -102,11 +100,7 @@ impl Readiness {
 
     fn settle(&mut self, verdict: Verdict) {
         let passing = matches!(verdict, Verdict::Passing | Verdict::Unjudged(_));
-        self.passes = if passing {
-            self.passes.saturating_add(1)
-        } else {
-            0
-        };
+        self.passes = if passing { self.passes.saturating_add(1) } else { 0 };
         if matches!(verdict, Verdict::Starting(_)) {
             self.started = false;
         } else if (passing || verdict == Verdict::Failing) && !self.started {
@@ -167,27 +161,15 @@ mod tests {
 
     fn after(answers: &[Readyz]) -> Readiness {
         let mut readiness = Readiness::new();
-        answers
-            .iter()
-            .for_each(|answer| readiness.probed(answer.clone(), Instant::now()));
+        answers.iter().for_each(|answer| readiness.probed(answer.clone(), Instant::now()));
         readiness
     }
 
     #[test]
     fn failing_only_storage_checks_means_started() {
-        assert_eq!(
-            after(&[fail(&["etcd", "kms-providers"])]).verdict,
-            Verdict::Failing
-        );
-        for checks in [
-            &["informer-sync"][..],
-            &["etcd", "poststarthook/x"],
-            &["http-404"],
-        ] {
-            assert!(
-                matches!(after(&[fail(checks)]).verdict, Verdict::Starting(_)),
-                "{checks:?}"
-            );
+        assert_eq!(after(&[fail(&["etcd", "kms-providers"])]).verdict, Verdict::Failing);
+        for checks in [&["informer-sync"][..], &["etcd", "poststarthook/x"], &["http-404"]] {
+            assert!(matches!(after(&[fail(checks)]).verdict, Verdict::Starting(_)), "{checks:?}");
         }
     }
 
@@ -207,10 +189,7 @@ mod tests {
         let mut readiness = after(&[Readyz::Pass, fail(&["shutdown"])]);
         assert_eq!(readiness.verdict, Verdict::Stopping { closed: false });
         readiness.said_stopping();
-        for answer in [
-            fail(&["shutdown"]),
-            Readyz::Refused(StatusCode::UNAUTHORIZED),
-        ] {
+        for answer in [fail(&["shutdown"]), Readyz::Refused(StatusCode::UNAUTHORIZED)] {
             readiness.probed(answer, Instant::now());
             assert_eq!(readiness.verdict, Verdict::Stopping { closed: true });
         }

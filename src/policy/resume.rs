@@ -69,17 +69,11 @@ impl Resume {
         let version = query::value(query, "resourceVersion").unwrap_or_default();
         let cursor = resource_version(version.as_bytes());
         let position = match (query::flag(query, "sendInitialEvents"), cursor) {
-            (Some(true), _) => Position::Snapshot {
-                marked: true,
-                delivered: false,
-            },
+            (Some(true), _) => Position::Snapshot { marked: true, delivered: false },
             (_, Some(cursor)) => Position::At(cursor),
             _ if !matches!(&*version, "" | "0") => Position::Lost,
             (Some(false), None) => Position::Now,
-            (None, None) => Position::Snapshot {
-                marked: false,
-                delivered: false,
-            },
+            (None, None) => Position::Snapshot { marked: false, delivered: false },
         };
         let bookmarks = match query::flag(query, "allowWatchBookmarks") {
             Some(true) => Bookmarks::Wanted,
@@ -97,9 +91,7 @@ impl Resume {
             to_skip: 0,
             taken_over_at: None,
             opened: now,
-            timeout: seconds
-                .filter(|&s| s > 0)
-                .map(|s| Duration::from_secs(s.into())),
+            timeout: seconds.filter(|&s| s > 0).map(|s| Duration::from_secs(s.into())),
             refused: BackendSet::default(),
             breaks: (now, 0),
         }
@@ -137,26 +129,16 @@ impl Resume {
 
     /// The query that continues the watch, if one does so exactly and within the client's deadline.
     pub fn next_query(&self, original: &str, now: Instant) -> Option<String> {
-        let left = self
-            .timeout
-            .unwrap_or(LONGEST_WATCH)
-            .checked_sub(now - self.opened)?;
+        let left = self.timeout.unwrap_or(LONGEST_WATCH).checked_sub(now - self.opened)?;
         // Never 0, which means "no limit".
         let seconds = Some((left + Duration::from_millis(500)).as_secs()).filter(|&s| s > 0)?;
         let from = match self.position {
-            Position::Snapshot {
-                delivered: false, ..
-            } => None,
+            Position::Snapshot { delivered: false, .. } => None,
             Position::At(version) => Some(version.get() - u64::from(self.batch > 0)),
             _ => return None,
         };
         let bookmarks = matches!(self.bookmarks, Bookmarks::Wanted | Bookmarks::Added);
-        Some(watch_query(
-            original,
-            from,
-            self.timeout.map(|_| seconds),
-            bookmarks,
-        ))
+        Some(watch_query(original, from, self.timeout.map(|_| seconds), bookmarks))
     }
 
     /// A stream opened with [`Self::next_query`] takes over. If there was a cursor, the old stream
@@ -169,18 +151,8 @@ impl Resume {
     /// if it is about time for that, and otherwise a shutdown or a reset cache.
     pub fn survives_end(&mut self, clean: bool, now: Instant) -> bool {
         let (last, count) = self.breaks;
-        self.breaks = (
-            now,
-            if now - last < BREAK_MEMORY {
-                count.saturating_add(1)
-            } else {
-                1
-            },
-        );
-        let due = self
-            .timeout
-            .unwrap_or(LONGEST_WATCH / 2)
-            .saturating_sub(Duration::from_secs(1));
+        self.breaks = (now, if now - last < BREAK_MEMORY { count.saturating_add(1) } else { 1 });
+        let due = self.timeout.unwrap_or(LONGEST_WATCH / 2).saturating_sub(Duration::from_secs(1));
         self.breaks.1 <= MOST_BREAKS && !(clean && now - self.opened >= due)
     }
 
@@ -192,14 +164,8 @@ impl Resume {
 
     /// Whether an ERROR event with this code is about the backend rather than the request.
     pub fn is_refusal(&self, code: u16) -> bool {
-        let repeatable = matches!(
-            self.position,
-            Position::At(_)
-                | Position::Snapshot {
-                    delivered: false,
-                    ..
-                }
-        );
+        let repeatable =
+            matches!(self.position, Position::At(_) | Position::Snapshot { delivered: false, .. });
         repeatable && matches!(code, 410 | 429 | 500..)
     }
 
@@ -237,25 +203,13 @@ impl Resume {
             (Position::Lost, _) => {}
             (
                 Position::Snapshot { marked: true, .. },
-                Event::Bookmark {
-                    ends_snapshot: true,
-                    ..
-                },
+                Event::Bookmark { ends_snapshot: true, .. },
             ) => {
                 self.move_to(version, false);
             }
-            (
-                Position::Snapshot {
-                    marked: marked @ true,
-                    ..
-                },
-                _,
-            )
+            (Position::Snapshot { marked: marked @ true, .. }, _)
             | (Position::Snapshot { marked, .. }, Event::Added(_)) => {
-                self.position = Position::Snapshot {
-                    marked,
-                    delivered: true,
-                };
+                self.position = Position::Snapshot { marked, delivered: true };
             }
             // After a refresh or a move, the cursor may be ahead of this stream.
             (Position::At(cursor), Event::Bookmark { .. }) if version < cursor => {
@@ -293,11 +247,7 @@ impl Resume {
     }
 
     fn move_to(&mut self, version: NonZeroU64, in_batch: bool) {
-        let earlier = if self.cursor() == Some(version) {
-            self.batch
-        } else {
-            0
-        };
+        let earlier = if self.cursor() == Some(version) { self.batch } else { 0 };
         (self.batch, self.to_skip) = (if in_batch { earlier + 1 } else { 0 }, 0);
         self.position = Position::At(version);
         self.forget_refusals();

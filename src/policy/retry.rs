@@ -100,12 +100,8 @@ impl Attempts {
             && (loss != Loss::Unknown
                 || self.replay != Replay::Never && self.doubts <= MOST_REPLAYS && budget.take(now));
         match allowed {
-            true if again => Next::Resend {
-                after: BACKOFF * self.losses.into(),
-            },
-            true => Next::Resend {
-                after: Duration::ZERO,
-            },
+            true if again => Next::Resend { after: BACKOFF * self.losses.into() },
+            true => Next::Resend { after: Duration::ZERO },
             false => Next::Fail,
         }
     }
@@ -145,10 +141,7 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(now: Instant) -> Self {
-        Self {
-            tokens: BURST,
-            refilled: now,
-        }
+        Self { tokens: BURST, refilled: now }
     }
 
     /// Called for each request.
@@ -171,14 +164,11 @@ pub struct DeadGroups(Vec<(String, Instant)>);
 
 impl DeadGroups {
     pub fn contains(&self, group: &str, now: Instant) -> bool {
-        self.0
-            .iter()
-            .any(|(name, until)| name == group && now < *until)
+        self.0.iter().any(|(name, until)| name == group && now < *until)
     }
 
     pub fn insert(&mut self, group: String, now: Instant) {
-        self.0
-            .retain(|(name, until)| *name != group && now < *until);
+        self.0.retain(|(name, until)| *name != group && now < *until);
         if self.0.len() < MOST_DEAD_GROUPS {
             self.0.push((group, now + DEAD_GROUP_MEMORY));
         }
@@ -202,9 +192,7 @@ mod tests {
 
     use super::*;
 
-    const AT_ONCE: Next = Next::Resend {
-        after: Duration::ZERO,
-    };
+    const AT_ONCE: Next = Next::Resend { after: Duration::ZERO };
 
     fn backends() -> [BackendId; 2] {
         BackendId::all(2).collect::<Vec<_>>().try_into().unwrap()
@@ -272,14 +260,8 @@ mod tests {
         let mut attempts = Attempts::new(Replay::Safe);
         attempts.started(a);
         attempts.started(b);
-        assert_eq!(
-            attempts.answered(a, StatusCode::GATEWAY_TIMEOUT),
-            Next::Wait
-        );
-        assert_eq!(
-            attempts.answered(b, StatusCode::INTERNAL_SERVER_ERROR),
-            Next::Deliver
-        );
+        assert_eq!(attempts.answered(a, StatusCode::GATEWAY_TIMEOUT), Next::Wait);
+        assert_eq!(attempts.answered(b, StatusCode::INTERNAL_SERVER_ERROR), Next::Deliver);
     }
 
     #[test]

@@ -31,8 +31,7 @@ pub enum Skew {
 impl Settings {
     /// Workers are many, and every one of them probes every apiserver.
     pub fn interval(&self, has_local: bool) -> Duration {
-        self.interval
-            .unwrap_or(Duration::from_secs(if has_local { 1 } else { 4 }))
+        self.interval.unwrap_or(Duration::from_secs(if has_local { 1 } else { 4 }))
     }
 }
 

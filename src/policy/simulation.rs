@@ -46,11 +46,7 @@ impl Shell {
     /// Called whenever a client's request is about to reach a server.
     fn check_destination(&self, id: BackendId) {
         let server = self.world.server(id);
-        assert_ne!(
-            server.condition,
-            Condition::Starting,
-            "work reached a starting apiserver"
-        );
+        assert_ne!(server.condition, Condition::Starting, "work reached a starting apiserver");
         let allowed = server.version >= CLIENT_VERSION || self.fleet.local() == Some(id);
         assert!(allowed, "a component reached an older apiserver");
     }
@@ -61,16 +57,8 @@ impl Simulation {
     fn new(seed: u64, settings: Settings) -> Self {
         let now = Instant::now();
         let fleet = Fleet::new(3, settings, seed, now);
-        let need = Need {
-            floor: Floor::Component(CLIENT_VERSION),
-            ..Need::default()
-        };
-        let mut shell = Shell {
-            world: World::new(seed),
-            fleet,
-            now,
-            need,
-        };
+        let need = Need { floor: Floor::Component(CLIENT_VERSION), ..Need::default() };
+        let mut shell = Shell { world: World::new(seed), fleet, now, need };
         shell.observe(world::ids()[0], Observation::Local(true));
         let mut simulation = Self {
             shell,
@@ -99,9 +87,7 @@ impl Simulation {
 
 /// Runs `schedule` for each of many seeds, or for the one in `SEED`.
 fn for_many_seeds(schedule: fn(&mut Simulation, &mut fastrand::Rng)) {
-    let only = std::env::var("SEED")
-        .ok()
-        .map(|seed| seed.parse::<u64>().unwrap());
+    let only = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
     for seed in only.map_or(0..700, |seed| seed..seed + 1) {
         let run = || {
             schedule(
@@ -160,10 +146,7 @@ fn one_fault_at_a_time_fails_no_read_and_keeps_the_lease() {
             simulation.run(ticks(1500));
         }
         assert_eq!(simulation.requests.failed_reads, 0);
-        assert!(
-            simulation.requests.slowest_repeatable <= ticks(1600),
-            "a read or an update hung"
-        );
+        assert!(simulation.requests.slowest_repeatable <= ticks(1600), "a read or an update hung");
     });
 }
 
@@ -191,9 +174,6 @@ fn a_fault_that_all_share_cuts_and_refuses_nothing() {
                 }
             }
         }
-        assert_eq!(
-            (simulation.requests.failures, simulation.watcher.ended),
-            (0, 0)
-        );
+        assert_eq!((simulation.requests.failures, simulation.watcher.ended), (0, 0));
     });
 }

@@ -60,9 +60,7 @@ impl Exchange<'_> {
                 total += length;
                 total <= SHORT
             };
-            body.gather(allow)
-                .await
-                .map_err(|_| Failure::unknown("the answer broke off"))?;
+            body.gather(allow).await.map_err(|_| Failure::unknown("the answer broke off"))?;
         }
         work.heard(true);
         let mut origin = Origin { work, carrier };
@@ -72,10 +70,7 @@ impl Exchange<'_> {
 
     async fn over_http2(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
         let watches = matches!(self.outbound.class.kind, Kind::Watch { .. });
-        let lane = Lane {
-            proof: self.outbound.credential.proof(),
-            watches,
-        };
+        let lane = Lane { proof: self.outbound.credential.proof(), watches };
         let slot = tokio::select! {
             biased;
             slot = self.slot(id, lane) => slot?,
@@ -84,10 +79,7 @@ impl Exchange<'_> {
         let has_body = !self.body.is_empty() || self.streams;
         let (response, mut upload) = slot.send(self.head_for(id)?, !has_body)?;
         if let Some(rest) = self.rest.take() {
-            let body = Body {
-                gathered: self.body.clone(),
-                rest: Some(rest),
-            };
+            let body = Body { gathered: self.body.clone(), rest: Some(rest) };
             spawn_local(body.pump(Sink::from(upload), || {}));
         } else if has_body {
             // If this fails, the response says how.
@@ -110,19 +102,14 @@ impl Exchange<'_> {
     async fn over_http1(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
         let cluster = self.client.cluster();
         let (front_proxy, bare) = &self.client.gateway.upgrade_connectors;
-        let connector = if self.outbound.credential.proof() == Proof::FrontProxy {
-            front_proxy
-        } else {
-            bare
-        };
+        let connector =
+            if self.outbound.credential.proof() == Proof::FrontProxy { front_proxy } else { bare };
         let mut connection = tokio::select! {
             biased;
             dialed = cluster.connect_http1(id, connector, Purpose::Client) => dialed.map_err(Failure::unsent)?,
             failure = self.abandoned(id) => return Err(failure),
         };
-        let carrier = Carrier::Dedicated {
-            _established: Established::new(cluster, id),
-        };
+        let carrier = Carrier::Dedicated { _established: Established::new(cluster, id) };
         let request = origin_form(self.head_for(id)?).map(|()| Full::new(self.body.clone()));
         let mut response = tokio::select! {
             response = connection.sender.send_request(request) => response.map_err(Failure::unknown)?,
@@ -149,9 +136,7 @@ impl Exchange<'_> {
         if !fleet.admits(id, &need) {
             return Err(Failure::unsent("it stopped taking work while we connected"));
         }
-        Ok(self
-            .outbound
-            .request(&cluster.front_proxy.borrow(), fleet.health(id).version))
+        Ok(self.outbound.request(&cluster.front_proxy.borrow(), fleet.health(id).version))
     }
 }
 
@@ -167,10 +152,7 @@ fn is_short(head: &http::response::Parts) -> bool {
 
 fn origin_form(mut request: Request<()>) -> Request<()> {
     let parts = std::mem::take(request.uri_mut()).into_parts();
-    if let Some(host) = parts
-        .authority
-        .and_then(|authority| authority.as_str().parse().ok())
-    {
+    if let Some(host) = parts.authority.and_then(|authority| authority.as_str().parse().ok()) {
         request.headers_mut().insert(header::HOST, host);
     }
     *request.uri_mut() = parts.path_and_query.map(Uri::from).unwrap_or_default();

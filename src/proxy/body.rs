@@ -137,13 +137,12 @@ impl Source {
             let _ = stream.flow_control().release_capacity(std::mem::take(owed));
         }
         let read = match self {
-            Self::Http2(stream, _) => ready!(stream.poll_data(cx))
-                .transpose()
-                .map_err(|_| Broken)?
-                .map(|chunk| {
+            Self::Http2(stream, _) => {
+                ready!(stream.poll_data(cx)).transpose().map_err(|_| Broken)?.map(|chunk| {
                     let _ = stream.flow_control().release_capacity(chunk.len());
                     (chunk, stream.is_end_stream())
-                }),
+                })
+            }
             Self::Http1(body) => ready!(Pin::new(&mut *body).poll_frame(cx))
                 .transpose()
                 .map_err(|_| Broken)?

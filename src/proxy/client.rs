@@ -61,11 +61,7 @@ impl Client {
             address: address.to_canonical(),
             backend: Cell::new(None),
             chain: chain.to_vec(),
-            judgement: Judgement {
-                user: Ok(None),
-                holds_until: 0,
-            }
-            .into(),
+            judgement: Judgement { user: Ok(None), holds_until: 0 }.into(),
             salt: fastrand::usize(..),
             watch_headers: RefCell::default(),
         }
@@ -77,13 +73,7 @@ impl Client {
 
     pub fn need(&self, floor: Floor, proof: Proof) -> Need {
         let certificate = proof == Proof::FrontProxy;
-        Need {
-            current: self.backend.get(),
-            floor,
-            certificate,
-            salt: self.salt,
-            ..Need::default()
-        }
+        Need { current: self.backend.get(), floor, certificate, salt: self.salt, ..Need::default() }
     }
 
     /// In the apiserver's order: a good certificate wins, a bad one yields to a token, and a bad
@@ -104,10 +94,7 @@ impl Client {
         let mut kept = self.watch_headers.borrow_mut();
         // Order matters only among the values of one name, and clients send a map's.
         let same = |name| {
-            headers
-                .get_all(name)
-                .iter()
-                .eq(kept.iter().filter(|h| h.0 == name).map(|h| &h.1))
+            headers.get_all(name).iter().eq(kept.iter().filter(|h| h.0 == name).map(|h| &h.1))
         };
         if kept.len() != headers.len() || !headers.keys().all(same) {
             let copy = |(name, value): (&HeaderName, &HeaderValue)| {
@@ -129,14 +116,10 @@ impl Client {
         // Go compares with the fraction of a second, so the last whole second is already too late.
         if now.as_secs() >= judgement.holds_until {
             *judgement = match identify(&self.chain, &self.gateway.client_cas, now) {
-                Ok((user, until)) => Judgement {
-                    user: Ok(Some(Rc::new(user))),
-                    holds_until: until,
-                },
-                Err(error) => Judgement {
-                    user: Err(error),
-                    holds_until: now.as_secs() + 1,
-                },
+                Ok((user, until)) => {
+                    Judgement { user: Ok(Some(Rc::new(user))), holds_until: until }
+                }
+                Err(error) => Judgement { user: Err(error), holds_until: now.as_secs() + 1 },
             };
         }
         judgement.user.clone()
@@ -147,25 +130,15 @@ impl Client {
 /// with a bad certificate for anonymous.
 fn has_token(headers: &HeaderMap) -> bool {
     let text = |name| {
-        headers
-            .get(name)
-            .and_then(|value: &HeaderValue| value.to_str().ok())
-            .unwrap_or_default()
+        headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok()).unwrap_or_default()
     };
     let mut words = text(header::AUTHORIZATION).trim().split(' ');
-    let bearer = words
-        .next()
-        .is_some_and(|scheme| scheme.eq_ignore_ascii_case("bearer"));
+    let bearer = words.next().is_some_and(|scheme| scheme.eq_ignore_ascii_case("bearer"));
     bearer && words.next().is_some_and(|token| !token.is_empty())
         || text(header::UPGRADE).eq_ignore_ascii_case("websocket")
-            && text(header::SEC_WEBSOCKET_PROTOCOL)
-                .split(',')
-                .any(|protocol| {
-                    protocol
-                        .trim()
-                        .strip_prefix(WEBSOCKET_TOKEN)
-                        .is_some_and(|token| !token.is_empty())
-                })
+            && text(header::SEC_WEBSOCKET_PROTOCOL).split(',').any(|protocol| {
+                protocol.trim().strip_prefix(WEBSOCKET_TOKEN).is_some_and(|token| !token.is_empty())
+            })
 }
 
 const WEBSOCKET_TOKEN: &str = "base64url.bearer.authorization.k8s.io.";

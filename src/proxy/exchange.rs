@@ -134,9 +134,7 @@ impl<'a> Exchange<'a> {
     pub(super) fn need(&self) -> Need {
         Need {
             excluded: self.excluded,
-            ..self
-                .client
-                .need(self.outbound.floor, self.outbound.credential.proof())
+            ..self.client.need(self.outbound.floor, self.outbound.credential.proof())
         }
     }
 
@@ -153,27 +151,16 @@ impl<'a> Exchange<'a> {
         let deadline = || {
             // A little early, so that the client hears why before it gives up by itself.
             let own = request::timeout(&self.outbound.uri).map(|timeout| timeout - timeout / 10);
-            let longest = [
-                own,
-                self.longest_wait,
-                progress.unreached.as_ref().map(|_| Duration::ZERO),
-            ];
+            let longest =
+                [own, self.longest_wait, progress.unreached.as_ref().map(|_| Duration::ZERO)];
             progress
                 .first_wait
                 .get_or_insert_with(Instant::now)
                 .checked_add(longest.into_iter().flatten().min()?)
         };
         // The client's other requests may find a backend first, and this one should follow them.
-        let need = || Need {
-            current: self.client.backend.get(),
-            ..need
-        };
-        self.client
-            .gateway
-            .proxy
-            .queue
-            .backend(need, deadline)
-            .await
+        let need = || Need { current: self.client.backend.get(), ..need };
+        self.client.gateway.proxy.queue.backend(need, deadline).await
     }
 
     /// Resolves when there is a better thing to do than to wait for the copies in flight.
@@ -210,9 +197,7 @@ impl<'a> Exchange<'a> {
             Notice::AggregatedUnreachable => None,
         };
         if let Some(observation) = observation {
-            self.client
-                .cluster()
-                .observe(answer.origin.backend(), observation);
+            self.client.cluster().observe(answer.origin.backend(), observation);
         }
         Some(notice)
     }
@@ -240,11 +225,7 @@ impl<'a> Exchange<'a> {
         let cluster = self.client.cluster();
         let (address, fleet) = (&cluster.backend(id).address, cluster.fleet());
         // If we closed the connection ourselves, h2's "broken pipe" would mislead.
-        let cause = if fleet.standing(id).gone {
-            &fleet.health(id).why
-        } else {
-            &failure.cause
-        };
+        let cause = if fleet.standing(id).gone { &fleet.health(id).why } else { &failure.cause };
         progress.last_cause = format!("{address}: {cause}");
         let next = progress.attempts.lost(
             id,
@@ -290,10 +271,7 @@ impl<'a> Exchange<'a> {
                 format!("no apiserver took the request, so it did not run ({cause})"),
             ),
         };
-        let is_watch = matches!(
-            class.kind,
-            Kind::Watch { .. } | Kind::Upgrade { watch: true }
-        );
+        let is_watch = matches!(class.kind, Kind::Watch { .. } | Kind::Upgrade { watch: true });
         Err(if is_watch { Reason::WatchLater } else { reason }.because(message))
     }
 }

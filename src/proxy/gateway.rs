@@ -49,10 +49,7 @@ impl Gateway {
     pub fn new(proxy: &'static Proxy, config: &Config, keys: &HttpKeys) -> Self {
         let connectors = |protocol| {
             let trust = &config.keys.backends;
-            (
-                trust.connector(Some(&keys.front_proxy), protocol),
-                trust.connector(None, protocol),
-            )
+            (trust.connector(Some(&keys.front_proxy), protocol), trust.connector(None, protocol))
         };
         let (front_proxy, bare) = connectors("h2");
         Self {
@@ -73,17 +70,11 @@ impl Gateway {
     pub async fn serve(&'static self, socket: TcpStream, peer: SocketAddr) {
         let _open = self.proxy.drain.hold();
         self.proxy.counters.http_connections.increment(1);
-        let handshake = timeout(
-            HANDSHAKE_TIMEOUT,
-            self.acceptor.accept(ReadAhead::new(socket)),
-        );
+        let handshake = timeout(HANDSHAKE_TIMEOUT, self.acceptor.accept(ReadAhead::new(socket)));
         let Ok(Ok(tls)) = handshake.await else { return };
         let session = tls.get_ref().1;
-        let client = Rc::new(Client::new(
-            self,
-            session.peer_certificates().unwrap_or_default(),
-            peer.ip(),
-        ));
+        let client =
+            Rc::new(Client::new(self, session.peer_certificates().unwrap_or_default(), peer.ip()));
         // A task of its own, so that a connection keeps the state of one protocol and no handshake.
         match session.alpn_protocol() {
             Some(b"h2") => spawn_local(http2::serve(client, tls, self.proxy.drain.hold())),

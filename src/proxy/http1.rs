@@ -32,11 +32,7 @@ pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _open: Open<'s
         .header_read_timeout(IDLE_TIMEOUT)
         .max_buf_size(LARGEST_HEAD)
         .max_headers(MOST_HEADERS);
-    let mut connection = pin!(
-        server
-            .serve_connection(TokioIo::new(tls), service)
-            .with_upgrades()
-    );
+    let mut connection = pin!(server.serve_connection(TokioIo::new(tls), service).with_upgrades());
     tokio::select! {
         _ = connection.as_mut() => return,
         () = cluster.until(|_| cluster.is_stopping()) => connection.as_mut().graceful_shutdown(),

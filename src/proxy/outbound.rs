@@ -28,12 +28,7 @@ pub struct Outbound {
 
 impl Outbound {
     pub fn new(client: &Client, head: http::request::Parts, class: Class) -> Result<Self, Refusal> {
-        let http::request::Parts {
-            method,
-            uri,
-            mut headers,
-            ..
-        } = head;
+        let http::request::Parts { method, uri, mut headers, .. } = head;
         if method == Method::CONNECT {
             return Err(
                 Reason::BadRequest.because("this is the Kubernetes API, not a forward proxy")
@@ -51,9 +46,8 @@ impl Outbound {
         if !client.address.is_loopback() {
             add_forwarded_for(&mut headers, client.address);
         }
-        let component = headers
-            .get(header::USER_AGENT)
-            .and_then(|agent| Minor::of_component(agent.as_bytes()));
+        let component =
+            headers.get(header::USER_AGENT).and_then(|agent| Minor::of_component(agent.as_bytes()));
         Ok(Self {
             credential: client.authenticate(&headers)?,
             floor: component.map_or(Floor::None, Floor::Component),
@@ -98,10 +92,7 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap, upgrade: bool) {
     if !headers.keys().any(is_hop) {
         return;
     }
-    let listed = headers
-        .get_all(header::CONNECTION)
-        .iter()
-        .filter_map(|value| value.to_str().ok());
+    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed = listed
         .flat_map(|list| list.split(','))
         .filter_map(|name| name.trim().parse::<HeaderName>().ok());
@@ -122,29 +113,18 @@ fn absolute(uri: Uri, headers: &HeaderMap) -> Option<Uri> {
     if uri.scheme() == Some(&Scheme::HTTPS) {
         return Some(uri);
     }
-    let host = headers
-        .get(header::HOST)
-        .and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let mut parts = uri.into_parts();
     parts.scheme = Some(Scheme::HTTPS);
-    parts.authority = parts
-        .authority
-        .or(host)
-        .or(Some(Authority::from_static("kubernetes")));
+    parts.authority = parts.authority.or(host).or(Some(Authority::from_static("kubernetes")));
     Uri::from_parts(parts).ok()
 }
 
 /// The audit log reads only the header's first line.
 fn add_forwarded_for(headers: &mut HeaderMap, address: IpAddr) {
     let address = address.to_string();
-    let earlier = headers
-        .get_all(FORWARDED_FOR)
-        .iter()
-        .map(HeaderValue::as_bytes);
-    let list = earlier
-        .chain([address.as_bytes()])
-        .collect::<Vec<_>>()
-        .join(&b", "[..]);
+    let earlier = headers.get_all(FORWARDED_FOR).iter().map(HeaderValue::as_bytes);
+    let list = earlier.chain([address.as_bytes()]).collect::<Vec<_>>().join(&b", "[..]);
     if let Ok(list) = HeaderValue::try_from(list) {
         headers.insert(FORWARDED_FOR, list);
     }
@@ -168,20 +148,14 @@ mod tests {
     use super::*;
 
     fn headers(pairs: &[(&str, &str)]) -> HeaderMap {
-        pairs
-            .iter()
-            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
-            .collect()
+        pairs.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
     }
 
     #[test]
     fn connection_cannot_remove_what_identifies_a_client() {
         let kept = [("authorization", "Bearer t"), ("impersonate-user", "u")];
         let hops = [
-            (
-                "connection",
-                "upgrade, X-Hop, Authorization,Impersonate-User",
-            ),
+            ("connection", "upgrade, X-Hop, Authorization,Impersonate-User"),
             ("x-hop", "1"),
             ("upgrade", "SPDY/3.1"),
         ];
@@ -190,19 +164,13 @@ mod tests {
         remove_hop_by_hop(&mut plain, false);
         remove_hop_by_hop(&mut upgrade, true);
         assert_eq!(plain, headers(&kept));
-        assert_eq!(
-            upgrade,
-            headers(&[&kept[..], &[("connection", "Upgrade"), hops[2]]].concat())
-        );
+        assert_eq!(upgrade, headers(&[&kept[..], &[("connection", "Upgrade"), hops[2]]].concat()));
     }
 
     #[test]
     fn forwarded_addresses_are_folded_into_one_line() {
         let mut given = headers(&[(FORWARDED_FOR, "10.0.0.1"), (FORWARDED_FOR, "10.0.0.2")]);
         add_forwarded_for(&mut given, [10, 0, 0, 3].into());
-        assert_eq!(
-            given,
-            headers(&[(FORWARDED_FOR, "10.0.0.1, 10.0.0.2, 10.0.0.3")])
-        );
+        assert_eq!(given, headers(&[(FORWARDED_FOR, "10.0.0.1, 10.0.0.2, 10.0.0.3")]));
     }
 }

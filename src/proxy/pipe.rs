@@ -58,11 +58,7 @@ impl Writer {
 
     pub fn poll_gone(&self, cx: &mut Context<'_>) -> Poll<()> {
         let shared = &mut *self.0.borrow_mut();
-        if shared.closed {
-            Poll::Ready(())
-        } else {
-            wait(&mut shared.writer, cx)
-        }
+        if shared.closed { Poll::Ready(()) } else { wait(&mut shared.writer, cx) }
     }
 }
 
@@ -75,10 +71,7 @@ impl Reader {
                 head => Poll::Ready(head),
             }
         });
-        Ok(Response::from_parts(
-            *head.await.ok_or(io::ErrorKind::BrokenPipe)?,
-            self,
-        ))
+        Ok(Response::from_parts(*head.await.ok_or(io::ErrorKind::BrokenPipe)?, self))
     }
 }
 

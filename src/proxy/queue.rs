@@ -17,10 +17,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(cluster: &'static Cluster) -> Self {
-        Self {
-            cluster,
-            places: Semaphore::new(PLACES),
-        }
+        Self { cluster, places: Semaphore::new(PLACES) }
     }
 
     /// The backend for a need. `deadline` is asked for only if there is none right now.
@@ -46,9 +43,8 @@ impl Queue {
         deadline: Option<Instant>,
     ) -> Option<BackendId> {
         loop {
-            let own_time = deadline.map_or(Duration::MAX, |at| {
-                at.saturating_duration_since(Instant::now())
-            });
+            let own_time =
+                deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
             let left = self.cluster.fleet().outage_left(&need()).min(own_time);
             if left < TICK || self.cluster.is_stopping() {
                 return self.cluster.fleet().pick(&need());

@@ -103,10 +103,8 @@ impl Refresher {
         if subscription.resume.borrow().is_lost() || key.is_events() {
             return None;
         }
-        let (mut floors, epoch) = (
-            self.floors.borrow_mut(),
-            subscription.client.cluster().fleet().epoch(),
-        );
+        let (mut floors, epoch) =
+            (self.floors.borrow_mut(), subscription.client.cluster().fleet().epoch());
         if self.floors_epoch.replace(epoch) != epoch || floors.len() >= MOST_RESOURCES {
             floors.clear();
         }
@@ -124,8 +122,7 @@ impl Refresher {
         let query = query::filtered(subscription.query(), |key| key == "fieldSelector") + "limit=1";
         let mut list = subscription.request(query)?;
         list.class.kind = Kind::Read;
-        list.headers
-            .insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
+        list.headers.insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
         // A consistent list also brings that backend's cache, and so its bookmarks, up to date.
         let mut answer = ask(subscription, list, subscription.backend.get()?).await?;
         let mut length = 0;
@@ -141,11 +138,7 @@ impl Refresher {
 /// Returns once a backend's cache of the resource is built, which a 429 says that it is not.
 async fn warm(subscription: &Subscription, id: BackendId) -> Option<()> {
     loop {
-        let from = subscription
-            .resume
-            .borrow()
-            .cursor()
-            .unwrap_or(NonZeroU64::MIN);
+        let from = subscription.resume.borrow().cursor().unwrap_or(NonZeroU64::MIN);
         let trial = subscription.request(watch_query(
             subscription.query(),
             Some(from.get()),
@@ -177,13 +170,7 @@ async fn advance(
         match stream.next().await {
             Item::Event(Event::Bookmark { version, .. }, _) => {
                 if subscription.resume.borrow_mut().refresh(cursor, version) {
-                    subscription
-                        .client
-                        .gateway
-                        .proxy
-                        .counters
-                        .cursors_refreshed
-                        .increment(1);
+                    subscription.client.gateway.proxy.counters.cursors_refreshed.increment(1);
                 }
                 cursor = cursor.max(version);
             }
@@ -203,9 +190,7 @@ async fn ask(subscription: &Subscription, mut outbound: Outbound, id: BackendId)
     let cluster = subscription.client.cluster();
     // A backend that has just started is still being vetted, for some milliseconds.
     let wait = cluster.fleet().health(id).is_healthy().then_some(PAUSE * 8);
-    outbound
-        .headers
-        .insert(header::USER_AGENT, HeaderValue::from_static(OWN_USER_AGENT));
+    outbound.headers.insert(header::USER_AGENT, HeaderValue::from_static(OWN_USER_AGENT));
     let mut exchange = Exchange::new(&subscription.client, &outbound, Body::default());
     exchange.excluded = cluster.fleet().ids().filter(|&other| other != id).collect();
     (exchange.leads_client, exchange.longest_wait) = (false, Some(wait.unwrap_or_default()));

@@ -51,24 +51,12 @@ pub async fn relocate(
     loop {
         next_query()?;
         // Before a permit is taken, which watches that do have a backend may need.
-        gateway
-            .proxy
-            .queue
-            .wait(|| subscription.need(), None)
-            .await
-            .ok_or(Stranded::NoBackend)?;
+        gateway.proxy.queue.wait(|| subscription.need(), None).await.ok_or(Stranded::NoBackend)?;
         let pace = gateway.moves.acquire().await;
         let declined = resume.borrow().refused().union(busy);
         let excluded = declined.union(cluster.fleet().shunned_by(&subscription.need()));
-        let none_left = || {
-            cluster
-                .fleet()
-                .pick(&Need {
-                    excluded,
-                    ..subscription.need()
-                })
-                .is_none()
-        };
+        let none_left =
+            || cluster.fleet().pick(&Need { excluded, ..subscription.need() }).is_none();
         if !declined.is_empty() && none_left() {
             if busy.is_empty() {
                 return Err(Stranded::Refused(refusal));
@@ -83,9 +71,7 @@ pub async fn relocate(
         }
 
         let cursor = resume.borrow().cursor();
-        let outbound = subscription
-            .request(next_query()?)
-            .ok_or(Stranded::Denied)?;
+        let outbound = subscription.request(next_query()?).ok_or(Stranded::Denied)?;
         let mut exchange = Exchange::new(client, &outbound, Body::default());
         exchange.longest_wait = Some(Duration::ZERO);
         if !declined.is_empty() {
@@ -122,11 +108,7 @@ pub async fn relocate(
             Err(_quiet) => {}
         }
         // The old stream, which may have been read meanwhile, can have turned unreadable.
-        return if resume.borrow().is_lost() {
-            Err(Stranded::Unresumable)
-        } else {
-            Ok(stream)
-        };
+        return if resume.borrow().is_lost() { Err(Stranded::Unresumable) } else { Ok(stream) };
     }
 }
 

@@ -25,11 +25,7 @@ pub enum Reply {
 
 /// A body on its way out. Dropping it unfinished resets the stream, or closes the connection.
 pub enum Sink {
-    Http2 {
-        stream: SendStream<Bytes>,
-        may_be_full: bool,
-        stalled: Option<Pin<Box<Sleep>>>,
-    },
+    Http2 { stream: SendStream<Bytes>, may_be_full: bool, stalled: Option<Pin<Box<Sleep>>> },
     Http1(pipe::Writer),
 }
 
@@ -64,21 +60,13 @@ impl Reply {
     pub fn send(self, response: Response<Bytes>) -> Result<(), Gone> {
         let (head, body) = response.into_parts();
         let mut sink = self.start(head, body.is_empty())?;
-        if body.is_empty() {
-            Ok(())
-        } else {
-            sink.send(body, true)
-        }
+        if body.is_empty() { Ok(()) } else { sink.send(body, true) }
     }
 }
 
 impl From<SendStream<Bytes>> for Sink {
     fn from(stream: SendStream<Bytes>) -> Self {
-        Self::Http2 {
-            stream,
-            may_be_full: false,
-            stalled: None,
-        }
+        Self::Http2 { stream, may_be_full: false, stalled: None }
     }
 }
 
@@ -86,11 +74,7 @@ impl Sink {
     /// Queues the chunk whole, whatever the window; [`Self::poll_room`] is what pushes back.
     pub fn send(&mut self, chunk: Bytes, last: bool) -> Result<(), Gone> {
         match self {
-            Self::Http2 {
-                stream,
-                may_be_full,
-                ..
-            } => {
+            Self::Http2 { stream, may_be_full, .. } => {
                 *may_be_full = true;
                 stream.send_data(chunk, last).map_err(|_| Gone)
             }
@@ -104,14 +88,8 @@ impl Sink {
     /// Ready when the receiver could take more than has been queued.
     pub fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Gone>> {
         match self {
-            Self::Http2 {
-                may_be_full: false, ..
-            } => Poll::Ready(Ok(())),
-            Self::Http2 {
-                stream,
-                may_be_full,
-                stalled,
-            } => {
+            Self::Http2 { may_be_full: false, .. } => Poll::Ready(Ok(())),
+            Self::Http2 { stream, may_be_full, stalled } => {
                 stream.reserve_capacity(1);
                 if stream.capacity() == 0 {
                     let Poll::Ready(granted) = stream.poll_capacity(cx) else {
@@ -126,9 +104,7 @@ impl Sink {
                 (*may_be_full, *stalled) = (false, None);
                 Poll::Ready(Ok(()))
             }
-            Self::Http1(pipe) => pipe
-                .poll_room(cx)
-                .map(|open| open.then_some(()).ok_or(Gone)),
+            Self::Http1(pipe) => pipe.poll_room(cx).map(|open| open.then_some(()).ok_or(Gone)),
         }
     }
 

@@ -25,12 +25,7 @@ use crate::kube::status::{Reason, Refusal};
 /// Starts the one task that serves a request.
 pub fn accept(client: &Rc<Client>, mut head: http::request::Parts, body: Body, reply: Reply) {
     let (gateway, cluster) = (client.gateway, client.cluster());
-    let class = classify(
-        &head.method,
-        &head.uri,
-        &head.headers,
-        &cluster.groups.borrow(),
-    );
+    let class = classify(&head.method, &head.uri, &head.headers, &cluster.groups.borrow());
     gateway.proxy.counters.requests(class.kind).increment(1);
     gateway.budget.borrow_mut().earn();
     if class.server == Server::Unknown {
@@ -49,12 +44,7 @@ pub fn accept(client: &Rc<Client>, mut head: http::request::Parts, body: Body, r
 }
 
 pub fn refuse(client: &Client, method: &Method, refusal: &Refusal, reply: Reply) {
-    client
-        .gateway
-        .proxy
-        .counters
-        .errors(refusal.reason)
-        .increment(1);
+    client.gateway.proxy.counters.errors(refusal.reason).increment(1);
     let mut response = refusal.response();
     if method == Method::HEAD {
         response.body_mut().clear();
@@ -64,11 +54,7 @@ pub fn refuse(client: &Client, method: &Method, refusal: &Refusal, reply: Reply)
 
 /// Passes an answer on as it is.
 pub async fn relay(answer: Answer, reply: Reply) {
-    let Answer {
-        head,
-        body,
-        mut origin,
-    } = answer;
+    let Answer { head, body, mut origin } = answer;
     if body.rest.is_none() {
         let _ = reply.send(http::Response::from_parts(head, body.gathered));
     } else if let Ok(sink) = reply.start(head, false) {

@@ -33,22 +33,12 @@ pub enum Item {
 /// The format of an answer's events, if we can read them.
 pub fn format(head: &http::response::Parts) -> Option<Format> {
     let plain = !head.headers.contains_key(header::CONTENT_ENCODING);
-    Format::of(
-        head.headers
-            .get(header::CONTENT_TYPE)
-            .filter(|_| plain)?
-            .as_bytes(),
-    )
+    Format::of(head.headers.get(header::CONTENT_TYPE).filter(|_| plain)?.as_bytes())
 }
 
 impl Stream {
     pub fn new(body: Body, origin: Origin, format: Option<Format>) -> Self {
-        Self {
-            body,
-            origin,
-            framer: format.map(Framer::new),
-            peeked: None,
-        }
+        Self { body, origin, framer: format.map(Framer::new), peeked: None }
     }
 
     /// For an answer that goes to no client as it is.
@@ -83,9 +73,7 @@ impl Stream {
             let chunk = match ready!(self.body.poll_chunk(cx)) {
                 Ok(Some(chunk)) => chunk,
                 ended => {
-                    return Poll::Ready(Item::End {
-                        clean: ended.is_ok(),
-                    });
+                    return Poll::Ready(Item::End { clean: ended.is_ok() });
                 }
             };
             self.origin.progressed();
@@ -106,10 +94,6 @@ impl Stream {
             None if framer.overflows() => Bytes::new(),
             None => return None,
         };
-        Some(Item::Raw(
-            [unreadable, self.framer.take()?.into_rest()]
-                .concat()
-                .into(),
-        ))
+        Some(Item::Raw([unreadable, self.framer.take()?.into_rest()].concat().into()))
     }
 }

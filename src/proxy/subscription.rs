@@ -33,18 +33,10 @@ impl Subscription {
     /// Also changes the request as far as following its events requires.
     pub fn new(client: Rc<Client>, outbound: &mut Outbound) -> Self {
         let query = outbound.uri.query().unwrap_or_default();
-        let accept = outbound
-            .headers
-            .get_all(header::ACCEPT)
-            .iter()
-            .map(HeaderValue::as_bytes);
+        let accept = outbound.headers.get_all(header::ACCEPT).iter().map(HeaderValue::as_bytes);
         let accept = String::from_utf8_lossy(&accept.collect::<Vec<_>>().concat()).into_owned();
-        let mut resume = Resume::new(
-            query,
-            &accept,
-            Resource::of(&outbound.uri).is_events(),
-            Instant::now(),
-        );
+        let mut resume =
+            Resume::new(query, &accept, Resource::of(&outbound.uri).is_events(), Instant::now());
         if outbound.class.kind == (Kind::Watch { legacy: true })
             || !outbound.class.server.is_apiserver()
         {
@@ -85,11 +77,8 @@ impl Subscription {
     /// certificate may have expired since.
     pub fn request(&self, query: String) -> Option<Outbound> {
         let headers: HeaderMap = self.headers.iter().cloned().collect();
-        let credential = self
-            .client
-            .authenticate(&headers)
-            .ok()
-            .filter(|now| now.proof() == self.proof)?;
+        let credential =
+            self.client.authenticate(&headers).ok().filter(|now| now.proof() == self.proof)?;
         let uri = with_query(&self.uri, query)?;
         Some(Outbound {
             method: Method::GET,

@@ -27,11 +27,7 @@ struct Link {
 pub async fn serve(proxy: &'static Proxy, mut client: TcpStream) {
     let (cluster, _open) = (proxy.cluster, proxy.drain.hold());
     proxy.counters.tcp_connections.increment(1);
-    let need = Need {
-        floor: Floor::Node,
-        salt: fastrand::usize(..),
-        ..Need::default()
-    };
+    let need = Need { floor: Floor::Node, salt: fastrand::usize(..), ..Need::default() };
     let Some(mut link) = Box::pin(connect(proxy, &mut client, need)).await else {
         return;
     };
@@ -87,9 +83,7 @@ struct Hello(Vec<u8>);
 
 impl Hello {
     fn is_repeatable(&self) -> bool {
-        self.0
-            .first()
-            .is_none_or(|&record_type| record_type == TLS_HANDSHAKE)
+        self.0.first().is_none_or(|&record_type| record_type == TLS_HANDSHAKE)
     }
 
     async fn offer(
@@ -99,25 +93,15 @@ impl Hello {
         client: &mut TcpStream,
     ) -> Result<Link, Side> {
         let work = Work::begin(cluster, id);
-        let socket = cluster
-            .connect(id, Purpose::Client)
-            .await
-            .map_err(|_| Side::Backend)?;
-        let mut link = Link {
-            socket,
-            work,
-            _established: Established::new(cluster, id),
-        };
+        let socket = cluster.connect(id, Purpose::Client).await.map_err(|_| Side::Backend)?;
+        let mut link = Link { socket, work, _established: Established::new(cluster, id) };
         let reset = |_| {
             cluster.observe(id, Observation::Reset);
             Side::Backend
         };
         let mut sent = 0;
         loop {
-            link.socket
-                .write_all(&self.0[sent..])
-                .await
-                .map_err(reset)?;
+            link.socket.write_all(&self.0[sent..]).await.map_err(reset)?;
             sent = self.0.len();
             if !self.is_repeatable() || sent >= LARGEST_HELLO {
                 return Ok(link);

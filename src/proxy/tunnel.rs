@@ -22,11 +22,7 @@ pub async fn serve(
     reply: Reply,
     downstream: Option<OnUpgrade>,
 ) {
-    let Answer {
-        mut head,
-        mut origin,
-        ..
-    } = answer;
+    let Answer { mut head, mut origin, .. } = answer;
     let Some((downstream, upstream)) = downstream.zip(head.extensions.remove::<OnUpgrade>()) else {
         let refusal = Reason::BadRequest.because("an upgrade needs HTTP/1.1 and an Upgrade header");
         return refuse(client, &outbound.method, &refusal, reply);

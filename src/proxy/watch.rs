@@ -64,10 +64,8 @@ async fn open(client: Rc<Client>, mut outbound: Box<Outbound>, mut reply: Reply)
             // It may be a custom resource that has only just been defined.
             let cluster = client.cluster();
             let _ = timeout(NEW_WATCH_WAIT, cluster.groups_read.notified()).await;
-            outbound.class.server = cluster
-                .groups
-                .borrow()
-                .server(&Resource::of(&outbound.uri).group);
+            outbound.class.server =
+                cluster.groups.borrow().server(&Resource::of(&outbound.uri).group);
         }
         let subscription = Subscription::new(client.clone(), &mut outbound);
         let mut exchange = Exchange::new(&client, &outbound, Body::default());
@@ -107,22 +105,11 @@ async fn open(client: Rc<Client>, mut outbound: Box<Outbound>, mut reply: Reply)
 
 impl Watch {
     async fn relay(&mut self) -> Result<Pause, Gone> {
-        let Self {
-            subscription,
-            sink,
-            stream: Some(stream),
-            leaves_at,
-            epoch,
-            ..
-        } = self
-        else {
+        let Self { subscription, sink, stream: Some(stream), leaves_at, epoch, .. } = self else {
             return Err(Gone);
         };
-        let (subscription, cluster, id) = (
-            &*subscription,
-            subscription.client.cluster(),
-            stream.backend(),
-        );
+        let (subscription, cluster, id) =
+            (&*subscription, subscription.client.cluster(), stream.backend());
         let mut interrupted = pin!(cluster.when(move |fleet: &Fleet| {
             if std::mem::replace(epoch, fleet.epoch()) != fleet.epoch() {
                 subscription.client.gateway.refresher.enqueue(subscription);
@@ -170,13 +157,7 @@ impl Watch {
         match self.find_stream(id, refusal).await {
             None => return self.end(None).await,
             Some(Ok(stream)) => {
-                subscription
-                    .client
-                    .gateway
-                    .proxy
-                    .counters
-                    .watches_resumed
-                    .increment(1);
+                subscription.client.gateway.proxy.counters.watches_resumed.increment(1);
                 resume.borrow_mut().continued();
                 subscription.backend.set(Some(stream.backend()));
                 (self.stream, self.leaves_at, self.epoch) = (Some(stream), Pressure::Move, 0);
@@ -194,13 +175,7 @@ impl Watch {
         old: BackendId,
         refusal: Option<Bytes>,
     ) -> Option<Result<Stream, Stranded>> {
-        let Self {
-            subscription,
-            sink,
-            stream,
-            format,
-            ..
-        } = self;
+        let Self { subscription, sink, stream, format, .. } = self;
         let cluster = subscription.client.cluster();
         // With no cursor the old stream has to wait, since the new one starts from the beginning.
         let overlaps = subscription.resume.borrow().cursor().is_some();
@@ -250,11 +225,7 @@ impl Watch {
         let gateway = self.subscription.client.gateway;
         gateway.proxy.counters.watches_ended.increment(1);
         // They end by the hundred, or at any client's wish.
-        if gateway
-            .last_end_logged
-            .get()
-            .is_none_or(|at| at.elapsed() > Duration::from_secs(5))
-        {
+        if gateway.last_end_logged.get().is_none_or(|at| at.elapsed() > Duration::from_secs(5)) {
             gateway.last_end_logged.set(Some(Instant::now()));
             let (path, why) = (self.subscription.uri.path(), why.to_string());
             tracing::info!(path, why, "a watch could not be continued");

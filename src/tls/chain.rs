@@ -45,11 +45,7 @@ pub fn verify(
     if path[1..].iter().any(|ca| is_constrained(ca)) && !meets_constraints(&path, now) {
         return Err(ChainError::UnknownIssuer);
     }
-    Ok(path
-        .iter()
-        .map(|link| validity(link).1)
-        .min()
-        .unwrap_or_default())
+    Ok(path.iter().map(|link| validity(link).1).min().unwrap_or_default())
 }
 
 fn parse_all<'a>(all: &'a [CertificateDer<'_>]) -> Result<Vec<X509Certificate<'a>>, ChainError> {
@@ -142,10 +138,7 @@ impl<'s, 'a> Search<'s, 'a> {
 
 fn validity(certificate: &X509Certificate<'_>) -> (u64, u64) {
     let seconds = |time: x509_parser::time::ASN1Time| time.timestamp().try_into().unwrap_or(0);
-    (
-        seconds(certificate.validity().not_before),
-        seconds(certificate.validity().not_after),
-    )
+    (seconds(certificate.validity().not_before), seconds(certificate.validity().not_after))
 }
 
 fn is_constrained(ca: &X509Certificate<'_>) -> bool {
@@ -154,25 +147,18 @@ fn is_constrained(ca: &X509Certificate<'_>) -> bool {
 
 /// Name constraints are rare and intricate, so webpki has to accept such a path as well.
 fn meets_constraints(path: &[&X509Certificate<'_>], now: UnixTime) -> bool {
-    let path: Vec<_> = path
-        .iter()
-        .map(|link| CertificateDer::from(link.as_raw()))
-        .collect();
+    let path: Vec<_> = path.iter().map(|link| CertificateDer::from(link.as_raw())).collect();
     let [leaf, intermediates @ .., root] = &path[..] else {
         return false;
     };
-    let (Ok(leaf), Ok(root)) = (
-        webpki::EndEntityCert::try_from(leaf),
-        webpki::anchor_from_trusted_cert(root),
-    ) else {
+    let (Ok(leaf), Ok(root)) =
+        (webpki::EndEntityCert::try_from(leaf), webpki::anchor_from_trusted_cert(root))
+    else {
         return false;
     };
-    let (algorithms, usage) = (
-        PROVIDER.signature_verification_algorithms.all,
-        webpki::KeyUsage::client_auth(),
-    );
-    leaf.verify_for_usage(algorithms, &[root], intermediates, now, usage, None, None)
-        .is_ok()
+    let (algorithms, usage) =
+        (PROVIDER.signature_verification_algorithms.all, webpki::KeyUsage::client_auth());
+    leaf.verify_for_usage(algorithms, &[root], intermediates, now, usage, None, None).is_ok()
 }
 
 /// Anyone can send a chain, and the search runs on the data thread. Go allows 100.
@@ -209,28 +195,18 @@ mod tests {
             issuer = Some(Issuer::new(params, key));
             certificate.unwrap().der().clone()
         };
-        ["root", "intermediate", "leaf"]
-            .into_iter()
-            .zip(tweaks)
-            .map(issue_next)
-            .collect()
+        ["root", "intermediate", "leaf"].into_iter().zip(tweaks).map(issue_next).collect()
     }
 
     fn judge(tweaks: [Tweak; 3]) -> Result<u64, ChainError> {
         let all = issue(tweaks);
-        verify(
-            &[all[2].clone(), all[1].clone()],
-            &all[..1],
-            UnixTime::now(),
-        )
+        verify(&[all[2].clone(), all[1].clone()], &all[..1], UnixTime::now())
     }
 
     fn permit(params: &mut CertificateParams, domain: &str) {
         let permitted_subtrees = vec![GeneralSubtree::DnsName(domain.to_owned())];
-        params.name_constraints = Some(NameConstraints {
-            permitted_subtrees,
-            excluded_subtrees: vec![],
-        });
+        params.name_constraints =
+            Some(NameConstraints { permitted_subtrees, excluded_subtrees: vec![] });
     }
 
     #[test]
@@ -258,18 +234,9 @@ mod tests {
     #[test]
     fn a_fault_in_any_link_breaks_the_chain() {
         let anywhere: [(Tweak, ChainError); 4] = [
-            (
-                |link| link.not_after = date_time_ymd(2001, 1, 1),
-                ChainError::OutOfDate,
-            ),
-            (
-                |link| link.not_before = date_time_ymd(2999, 1, 1),
-                ChainError::OutOfDate,
-            ),
-            (
-                |link| link.extended_key_usages = vec![Usage::ServerAuth],
-                ChainError::WrongUsage,
-            ),
+            (|link| link.not_after = date_time_ymd(2001, 1, 1), ChainError::OutOfDate),
+            (|link| link.not_before = date_time_ymd(2999, 1, 1), ChainError::OutOfDate),
+            (|link| link.extended_key_usages = vec![Usage::ServerAuth], ChainError::WrongUsage),
             (
                 |link| {
                     link.custom_extensions =
@@ -288,29 +255,19 @@ mod tests {
         for (fault, error) in anywhere {
             assert_eq!(judge([PLAIN, PLAIN, fault]), Err(error));
         }
-        for (index, fault) in anywhere
-            .map(|(fault, _)| fault)
-            .into_iter()
-            .chain(in_a_ca)
-            .enumerate()
+        for (index, fault) in
+            anywhere.map(|(fault, _)| fault).into_iter().chain(in_a_ca).enumerate()
         {
             assert_eq!(
                 judge([fault, PLAIN, PLAIN]),
                 Err(ChainError::UnknownIssuer),
                 "root {index}"
             );
-            assert_eq!(
-                judge([PLAIN, fault, PLAIN]),
-                Err(ChainError::UnknownIssuer),
-                "CA {index}"
-            );
+            assert_eq!(judge([PLAIN, fault, PLAIN]), Err(ChainError::UnknownIssuer), "CA {index}");
         }
         let no_intermediates: Tweak =
             |root| root.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        assert_eq!(
-            judge([no_intermediates, PLAIN, PLAIN]),
-            Err(ChainError::UnknownIssuer)
-        );
+        assert_eq!(judge([no_intermediates, PLAIN, PLAIN]), Err(ChainError::UnknownIssuer));
     }
 
     #[test]
@@ -321,10 +278,7 @@ mod tests {
             vec![theirs[2].clone(), theirs[1].clone(), theirs[0].clone()],
             vec![ours[2].clone()],
         ] {
-            assert_eq!(
-                verify(&chain, &ours[..1], UnixTime::now()),
-                Err(ChainError::UnknownIssuer)
-            );
+            assert_eq!(verify(&chain, &ours[..1], UnixTime::now()), Err(ChainError::UnknownIssuer));
         }
     }
 }

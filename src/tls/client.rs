@@ -53,10 +53,7 @@ impl BackendTrust {
         config.alpn_protocols = vec![protocol.into()];
         // All backends share one name, and none could read another's tickets.
         config.resumption = Resumption::disabled();
-        Connector {
-            tls: Arc::new(config).into(),
-            name: self.name.clone(),
-        }
+        Connector { tls: Arc::new(config).into(), name: self.name.clone() }
     }
 }
 

@@ -36,10 +36,7 @@ pub fn identify(
 fn user_of(leaf: &[u8]) -> Result<User, IdentityError> {
     let (_, certificate) = X509Certificate::from_der(leaf).map_err(|_| ChainError::Malformed)?;
     let subject = certificate.subject();
-    let name = subject
-        .iter_common_name()
-        .last()
-        .filter(|name| !name.as_slice().is_empty());
+    let name = subject.iter_common_name().last().filter(|name| !name.as_slice().is_empty());
     let name = name.ok_or(IdentityError::Nameless)?;
     let uid_attribute = oid!(1.3.6.1.4.1.57683.2);
     let uid = match subject.iter_by_oid(&uid_attribute).collect::<Vec<_>>()[..] {
@@ -50,10 +47,7 @@ fn user_of(leaf: &[u8]) -> Result<User, IdentityError> {
     let fingerprint = format!("X509SHA256={}", hex::encode(digest(&SHA256, leaf)));
     Ok(User {
         name: header_value(name)?,
-        groups: subject
-            .iter_organization()
-            .map(header_value)
-            .collect::<Result<_, _>>()?,
+        groups: subject.iter_organization().map(header_value).collect::<Result<_, _>>()?,
         uid,
         credential_id: fingerprint.try_into().ok(),
     })
@@ -64,19 +58,13 @@ fn header_value(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, Id
     let value = attribute.attr_value();
     let text = match value.tag() {
         Tag::BmpString => {
-            let units = value
-                .data
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&unit| u16::from_be_bytes(unit));
+            let units = value.data.as_chunks().0.iter().map(|&unit| u16::from_be_bytes(unit));
             char::decode_utf16(units).collect::<Result<_, _>>().ok()
         }
         // Go's versions disagree on what the upper half of this encoding means.
-        Tag::T61String => str::from_utf8(value.data)
-            .ok()
-            .filter(|text| text.is_ascii())
-            .map(str::to_owned),
+        Tag::T61String => {
+            str::from_utf8(value.data).ok().filter(|text| text.is_ascii()).map(str::to_owned)
+        }
         _ => attribute.as_str().ok().map(str::to_owned),
     };
     text.filter(|text| !text.is_empty() && text.trim_ascii() == text)
@@ -96,12 +84,7 @@ mod tests {
         for (kind, value) in attributes {
             params.distinguished_name.push(kind.clone(), value.clone());
         }
-        user_of(
-            params
-                .self_signed(&KeyPair::generate().unwrap())
-                .unwrap()
-                .der(),
-        )
+        user_of(params.self_signed(&KeyPair::generate().unwrap()).unwrap().der())
     }
 
     fn uid() -> DnType {
@@ -111,19 +94,11 @@ mod tests {
     #[test]
     fn reads_the_name_groups_and_uid() {
         let user = user(&[
-            (
-                DnType::CommonName,
-                DnValue::BmpString("Zoë".try_into().unwrap()),
-            ),
+            (DnType::CommonName, DnValue::BmpString("Zoë".try_into().unwrap())),
             (DnType::OrganizationName, "a, b".into()),
             (uid(), "42".into()),
         ]);
-        let User {
-            name,
-            groups,
-            uid,
-            credential_id,
-        } = user.unwrap();
+        let User { name, groups, uid, credential_id } = user.unwrap();
         assert_eq!(name.as_bytes(), "Zoë".as_bytes());
         assert_eq!(groups, ["a, b"]);
         assert_eq!(uid.unwrap(), "42");
@@ -141,19 +116,10 @@ mod tests {
     #[test]
     fn what_would_arrive_changed_is_refused() {
         let name = (DnType::CommonName, DnValue::from("u"));
-        for group in [
-            "",
-            " system:masters",
-            "a\t",
-            "a\r\nX-Remote-Group: b",
-            "a\0",
-        ] {
+        for group in ["", " system:masters", "a\t", "a\r\nX-Remote-Group: b", "a\0"] {
             let user = user(&[name.clone(), (DnType::OrganizationName, group.into())]);
             assert_eq!(user, Err(IdentityError::Unsendable), "{group:?}");
         }
-        assert_eq!(
-            user(&[name, (uid(), "".into())]),
-            Err(IdentityError::BadUid)
-        );
+        assert_eq!(user(&[name, (uid(), "".into())]), Err(IdentityError::BadUid));
     }
 }

@@ -30,23 +30,16 @@ pub enum MaterialError {
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, MaterialError> {
     let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
     let all = all.map_err(|_| MaterialError::Damaged)?;
-    if all
-        .iter()
-        .any(|certificate| public_key(certificate).is_err())
-    {
+    if all.iter().any(|certificate| public_key(certificate).is_err()) {
         return Err(MaterialError::BadCertificate);
     }
-    (!all.is_empty())
-        .then_some(all)
-        .ok_or(MaterialError::NoCertificate)
+    (!all.is_empty()).then_some(all).ok_or(MaterialError::NoCertificate)
 }
 
 pub fn roots(pem: &[u8]) -> Result<RootCertStore, MaterialError> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(pem)? {
-        roots
-            .add(certificate)
-            .map_err(|_| MaterialError::BadCertificate)?;
+        roots.add(certificate).map_err(|_| MaterialError::BadCertificate)?;
     }
     Ok(roots)
 }
@@ -60,10 +53,8 @@ pub fn key_pair(
         pem::Error::NoItemsFound => MaterialError::NoKey,
         _ => MaterialError::Damaged,
     })?;
-    let key = PROVIDER
-        .key_provider
-        .load_private_key(key)
-        .map_err(|_| MaterialError::UnsupportedKey)?;
+    let key =
+        PROVIDER.key_provider.load_private_key(key).map_err(|_| MaterialError::UnsupportedKey)?;
     if chain.first().and_then(|leaf| public_key(leaf).ok()) != key.public_key() {
         return Err(MaterialError::Mismatch);
     }

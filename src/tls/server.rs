@@ -14,12 +14,8 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use super::signature::{self, PROVIDER};
 
 pub fn acceptor(serving: &Arc<CertifiedKey>, client_cas: &[CertificateDer<'_>]) -> TlsAcceptor {
-    let parsed = client_cas
-        .iter()
-        .filter_map(|ca| X509Certificate::from_der(ca).ok());
-    let issuers = parsed
-        .map(|(_, ca)| ca.subject().as_raw().to_vec().into())
-        .collect();
+    let parsed = client_cas.iter().filter_map(|ca| X509Certificate::from_der(ca).ok());
+    let issuers = parsed.map(|(_, ca)| ca.subject().as_raw().to_vec().into()).collect();
     let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
         .with_safe_default_protocol_versions()
         .expect("the provider has suites for both versions")

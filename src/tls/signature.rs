@@ -20,9 +20,7 @@ pub static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
 });
 
 pub fn schemes() -> Vec<SignatureScheme> {
-    PROVIDER
-        .signature_verification_algorithms
-        .supported_schemes()
+    PROVIDER.signature_verification_algorithms.supported_schemes()
 }
 
 pub fn verify_tls13(
@@ -40,16 +38,9 @@ pub fn verify_tls12(
     signed: &DigitallySignedStruct,
 ) -> Result<HandshakeSignatureValid, Error> {
     let mapping = PROVIDER.signature_verification_algorithms.mapping;
-    let algorithms = mapping
-        .iter()
-        .find(|(scheme, _)| *scheme == signed.scheme)
-        .map_or(&[][..], |m| m.1);
-    match verifies(
-        algorithms,
-        &public_key(certificate)?,
-        message,
-        signed.signature(),
-    ) {
+    let algorithms =
+        mapping.iter().find(|(scheme, _)| *scheme == signed.scheme).map_or(&[][..], |m| m.1);
+    match verifies(algorithms, &public_key(certificate)?, message, signed.signature()) {
         true => Ok(HandshakeSignatureValid::assertion()),
         false => Err(CertificateError::BadSignature.into()),
     }
@@ -59,12 +50,7 @@ pub fn verify_tls12(
 pub fn is_signed_by(child: &X509Certificate<'_>, parent: &X509Certificate<'_>) -> bool {
     let key = SubjectPublicKeyInfoDer::from(parent.public_key().raw);
     let algorithms = PROVIDER.signature_verification_algorithms.all;
-    verifies(
-        algorithms,
-        &key,
-        child.tbs_certificate.as_ref(),
-        &child.signature_value.data,
-    )
+    verifies(algorithms, &key, child.tbs_certificate.as_ref(), &child.signature_value.data)
 }
 
 pub fn public_key(certificate: &[u8]) -> Result<SubjectPublicKeyInfoDer<'_>, Error> {

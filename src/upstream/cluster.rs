@@ -70,11 +70,8 @@ impl Cluster {
             stopping: Cell::new(false),
             local: config.local.clone(),
             dial_timeout: config.dial_timeout,
-            front_proxy: Rc::new(FrontProxy::new(
-                &config.header_names,
-                &HeaderNames::default(),
-            ))
-            .into(),
+            front_proxy: Rc::new(FrontProxy::new(&config.header_names, &HeaderNames::default()))
+                .into(),
             groups: RefCell::default(),
             groups_wanted: Notify::new(),
             groups_read: Notify::new(),
@@ -92,9 +89,7 @@ impl Cluster {
     }
 
     pub fn observe(&self, id: BackendId, observation: Observation) {
-        self.fleet
-            .borrow_mut()
-            .observe(id, observation, Instant::now());
+        self.fleet.borrow_mut().observe(id, observation, Instant::now());
         self.carry_out();
     }
 
@@ -139,21 +134,13 @@ impl Cluster {
     pub fn explain(&self, need: &Need) -> String {
         let fleet = self.fleet();
         let describe = |id| {
-            let (
-                health,
-                Backend {
-                    address, distrust, ..
-                },
-            ) = (fleet.health(id), self.backend(id));
+            let (health, Backend { address, distrust, .. }) = (fleet.health(id), self.backend(id));
             match (fleet.standing(id).rank, health.version) {
                 (Some(_), Some(version)) if fleet.is_too_old(id, need) => format!(
                     "{address} runs {version}, which is older than this client (see failover.skew)"
                 ),
                 (Some(_), _) if need.certificate && health.trust != Trust::Accepted => {
-                    format!(
-                        "{address} takes no client certificates: {}",
-                        distrust.borrow()
-                    )
+                    format!("{address} takes no client certificates: {}", distrust.borrow())
                 }
                 _ => format!("{address} is {} ({})", health.state, health.why),
             }

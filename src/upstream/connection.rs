@@ -103,9 +103,7 @@ impl Connection {
         self.phase.replace(Phase::Retired);
         self.liveness.heard();
         if !clean {
-            driver
-                .cork
-                .inspect(|tls| socket::discard_on_close(tls.get_ref().0.socket()));
+            driver.cork.inspect(|tls| socket::discard_on_close(tls.get_ref().0.socket()));
         }
         drop((driver, established));
         if in_use {
@@ -117,9 +115,8 @@ impl Connection {
         let polled = driver.poll(cx);
         // h2 tells of a GOAWAY only by refusing new streams. This handle sends none, so it is
         // never left waiting and needs no waker.
-        if let Poll::Ready(Err(_)) = driver
-            .sender
-            .poll_ready(&mut Context::from_waker(Waker::noop()))
+        if let Poll::Ready(Err(_)) =
+            driver.sender.poll_ready(&mut Context::from_waker(Waker::noop()))
         {
             self.phase.replace(Phase::Retired);
         }

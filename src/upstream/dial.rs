@@ -48,10 +48,7 @@ impl Cluster {
             _ => {
                 self.connect_to(
                     id,
-                    self.backend(id)
-                        .resolved
-                        .get()
-                        .ok_or(io::ErrorKind::NotConnected)?,
+                    self.backend(id).resolved.get().ok_or(io::ErrorKind::NotConnected)?,
                 )
                 .await
             }
@@ -71,11 +68,8 @@ impl Cluster {
     ) -> io::Result<TlsStream<ReadAhead>> {
         let stream = ReadAhead::new(self.connect(id, purpose).await?);
         let handshake = async {
-            timeout(
-                HANDSHAKE_TIMEOUT,
-                connector.tls.connect(connector.name.clone(), stream),
-            )
-            .await?
+            timeout(HANDSHAKE_TIMEOUT, connector.tls.connect(connector.name.clone(), stream))
+                .await?
         };
         let stream = handshake
             .await
@@ -96,13 +90,9 @@ impl Cluster {
         purpose: Purpose,
     ) -> io::Result<Http1> {
         let stream = self.connect_tls(id, connector, purpose).await?;
-        let (sender, connection) = http1::handshake(TokioIo::new(stream))
-            .await
-            .map_err(io::Error::other)?;
-        Ok(Http1 {
-            sender,
-            driver: spawn_local(connection.with_upgrades()),
-        })
+        let (sender, connection) =
+            http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+        Ok(Http1 { sender, driver: spawn_local(connection.with_upgrades()) })
     }
 
     pub fn dial_failed(&self, id: BackendId, error: &io::Error) {
@@ -161,12 +151,7 @@ impl Cluster {
     async fn connect_to(&self, id: BackendId, address: SocketAddr) -> io::Result<TcpStream> {
         let began = Instant::now();
         let stream = socket::connect(address, self.dial_timeout).await?;
-        self.observe(
-            id,
-            Observation::Connected {
-                round_trip: began.elapsed(),
-            },
-        );
+        self.observe(id, Observation::Connected { round_trip: began.elapsed() });
         Ok(stream)
     }
 
@@ -183,11 +168,7 @@ impl Cluster {
 }
 
 async fn look_up(name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-    Ok(
-        timeout(HANDSHAKE_TIMEOUT, tokio::net::lookup_host((name, port)))
-            .await??
-            .collect(),
-    )
+    Ok(timeout(HANDSHAKE_TIMEOUT, tokio::net::lookup_host((name, port))).await??.collect())
 }
 
 fn with_remedy(error: io::Error) -> io::Error {

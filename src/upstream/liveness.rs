@@ -50,18 +50,13 @@ impl Liveness {
         id: BackendId,
     ) {
         loop {
-            let wanted = timeout(PING_INTERVAL, self.ping_wanted.notified())
-                .await
-                .is_ok();
+            let wanted = timeout(PING_INTERVAL, self.ping_wanted.notified()).await.is_ok();
             let due = !self.heard_within(PING_INTERVAL) && streams.get() > 0;
             if !(wanted || due) || pings.send_ping(Ping::opaque()).is_err() {
                 continue;
             }
             let mut missed = 0;
-            while timeout(PING_INTERVAL, poll_fn(|cx| pings.poll_pong(cx)))
-                .await
-                .is_err()
-            {
+            while timeout(PING_INTERVAL, poll_fn(|cx| pings.poll_pong(cx))).await.is_err() {
                 let excused = self.heard_within(PING_INTERVAL) || cluster.fleet().is_silent(id);
                 missed = if excused { 0 } else { missed + 1 };
                 if missed == MOST_MISSED {
@@ -74,9 +69,7 @@ impl Liveness {
     }
 
     fn heard_within(&self, period: Duration) -> bool {
-        self.last_heard
-            .get()
-            .is_some_and(|at| at.elapsed() < period)
+        self.last_heard.get().is_some_and(|at| at.elapsed() < period)
     }
 }
 

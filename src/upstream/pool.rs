@@ -97,11 +97,8 @@ impl Pool {
         let connection = Rc::new(Connection::new());
         let slot = Slot::on(&connection);
         connections.push(connection.clone());
-        let connector = if lane.proof == Proof::FrontProxy {
-            &self.front_proxy
-        } else {
-            &self.bare
-        };
+        let connector =
+            if lane.proof == Proof::FrontProxy { &self.front_proxy } else { &self.bare };
         let window = if lane.watches { WATCH_WINDOW } else { WINDOW };
         spawn_local(async move { connection.run(self.cluster, id, connector, window).await });
         Ok(slot)
@@ -121,10 +118,9 @@ impl Slot {
     ) -> Result<(ResponseFuture, SendStream<Bytes>), Failure> {
         match &*self.0.phase.borrow() {
             // A clone, because a handle whose last stream has yet to open refuses the next.
-            Phase::Open(sender) => sender
-                .clone()
-                .send_request(request, end)
-                .map_err(Failure::unsent),
+            Phase::Open(sender) => {
+                sender.clone().send_request(request, end).map_err(Failure::unsent)
+            }
             Phase::Failed(cause) => Err(Failure::unsent(cause)),
             _ => Err(Failure {
                 loss: Loss::Superseded,
@@ -154,17 +150,11 @@ impl Drop for Slot {
 
 impl Failure {
     pub fn unsent(cause: impl ToString) -> Self {
-        Self {
-            loss: Loss::Unsent,
-            cause: cause.to_string(),
-        }
+        Self { loss: Loss::Unsent, cause: cause.to_string() }
     }
 
     pub fn unknown(cause: impl ToString) -> Self {
-        Self {
-            loss: Loss::Unknown,
-            cause: cause.to_string(),
-        }
+        Self { loss: Loss::Unknown, cause: cause.to_string() }
     }
 
     /// From the error of a response that never began. h2 gives a remote GOAWAY as the error only to
@@ -175,10 +165,7 @@ impl Failure {
             Some(h2::Reason::REFUSED_STREAM) if error.is_remote() => Loss::Unsent,
             _ => Loss::Unknown,
         };
-        Self {
-            loss,
-            cause: error.to_string(),
-        }
+        Self { loss, cause: error.to_string() }
     }
 }
 

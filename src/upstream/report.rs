@@ -42,10 +42,7 @@ struct Entry {
 impl Report {
     pub fn new(backends: &[BackendAddress], status: SharedStatus) -> Self {
         Self {
-            backends: backends
-                .iter()
-                .map(|address| Entry::new(address.to_string()))
-                .collect(),
+            backends: backends.iter().map(|address| Entry::new(address.to_string())).collect(),
             status,
         }
     }
@@ -63,13 +60,7 @@ impl Report {
         }
         if changed {
             let mut status = Status::default();
-            for (
-                id,
-                Entry {
-                    name, state, why, ..
-                },
-            ) in fleet.ids().zip(&self.backends)
-            {
+            for (id, Entry { name, state, why, .. }) in fleet.ids().zip(&self.backends) {
                 status.usable |= fleet.standing(id).rank.is_some();
                 let _ = writeln!(status.backends, "{name} {state}: {why}");
             }
@@ -126,19 +117,13 @@ impl Entry {
             gauge.set(u8::from(failing.contains(check)));
         }
         if overflow || self.other_checks.is_some() {
-            self.other_checks
-                .get_or_insert_with(|| register("other"))
-                .set(u8::from(overflow));
+            self.other_checks.get_or_insert_with(|| register("other")).set(u8::from(overflow));
         }
     }
 
     fn announce(&mut self, health: &Health) {
-        let (backend, from, to, why) = (
-            &self.name,
-            self.state.name(),
-            health.state.name(),
-            &health.why,
-        );
+        let (backend, from, to, why) =
+            (&self.name, self.state.name(), health.state.name(), &health.why);
         match health.rank() {
             Some(Rank::Ready) if from != to => {
                 tracing::info!(backend, from, to, why, "backend state changed")

@@ -18,19 +18,12 @@ impl Work {
             traffic.active(1);
             traffic.begin_wait()
         });
-        Self {
-            cluster,
-            backend,
-            ticket: Some(ticket),
-        }
+        Self { cluster, backend, ticket: Some(ticket) }
     }
 
     pub fn expect_answer(&mut self) {
         if self.ticket.is_none() {
-            self.ticket = Some(
-                self.cluster
-                    .traffic(self.backend, |traffic| traffic.begin_wait()),
-            );
+            self.ticket = Some(self.cluster.traffic(self.backend, |traffic| traffic.begin_wait()));
         }
     }
 
@@ -40,11 +33,7 @@ impl Work {
             if let Some(ticket) = self.ticket.take() {
                 traffic.end_wait(ticket);
             }
-            if served {
-                traffic.served()
-            } else {
-                traffic.heard()
-            }
+            if served { traffic.served() } else { traffic.heard() }
         });
     }
 }
@@ -75,7 +64,6 @@ impl Established {
 
 impl Drop for Established {
     fn drop(&mut self) {
-        self.cluster
-            .traffic(self.backend, |traffic| traffic.connections(-1));
+        self.cluster.traffic(self.backend, |traffic| traffic.connections(-1));
     }
 }

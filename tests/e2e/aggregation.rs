@@ -130,8 +130,5 @@ async fn assert_nobody_was_ejected(front: &Front) {
     let changes = front.proxy().logged("backend state changed");
     // A busy machine can make a backend suspect for a moment; a 503 would do more.
     let mut ejections = changes.iter().filter(|change| change["from"] == "ready");
-    assert!(
-        ejections.all(|change| change["to"] == "suspect"),
-        "{changes:?}"
-    );
+    assert!(ejections.all(|change| change["to"] == "suspect"), "{changes:?}");
 }

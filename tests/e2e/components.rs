@@ -14,9 +14,7 @@ pub async fn work_goes_on_without_the_local_apiserver(cluster: &mut Cluster) {
         let front = Front::start(cluster, route).await;
         let workload = Workload::create(&survivor, &format!("web-{}", route.name())).await;
         let mut components = Components::start(cluster, &front, "failover").await;
-        workload
-            .wait_for_bound_pods(&survivor, 1, START_LIMIT)
-            .await;
+        workload.wait_for_bound_pods(&survivor, 1, START_LIMIT).await;
         let leaders = components.leaders(&survivor).await;
         if route != Route::Direct {
             let active = front.backend_metric("apilane_backend_active", LOCAL).await;
@@ -33,9 +31,7 @@ pub async fn work_goes_on_without_the_local_apiserver(cluster: &mut Cluster) {
             }
             assert_eq!(workload.bound_pods(&survivor).await, 1);
         } else {
-            workload
-                .wait_for_bound_pods(&survivor, 3, wait::DEADLINE)
-                .await;
+            workload.wait_for_bound_pods(&survivor, 3, wait::DEADLINE).await;
             components.wait_for_renewals(&survivor).await;
             assert_eq!(components.leaders(&survivor).await, leaders, "{route:?}");
         }

@@ -132,10 +132,8 @@ struct Routes<'a>(Vec<(String, Kubectl<'a>)>);
 impl<'a> Routes<'a> {
     fn new(cluster: &'a Cluster, fronts: &[Front; 3], user: &Credential) -> Self {
         let kubectl = |front: &Front| Kubectl::new(cluster, front.address(), user);
-        let mut routes: Vec<_> = fronts
-            .iter()
-            .map(|front| (front.route.name().to_owned(), kubectl(front)))
-            .collect();
+        let mut routes: Vec<_> =
+            fronts.iter().map(|front| (front.route.name().to_owned(), kubectl(front))).collect();
         let http1 = kubectl(&fronts[2]).over_http1();
         routes.push(("http over HTTP/1.1".to_owned(), http1));
         Self(routes)
@@ -145,10 +143,7 @@ impl<'a> Routes<'a> {
     async fn agree(&self, command: &str, input: &str, code: i32, expected: &str) {
         let direct = self.0[0].1.run_with_input(command, input).await;
         let says_it = direct.stdout.contains(expected) || direct.stderr.contains(expected);
-        assert!(
-            direct.code == Some(code) && says_it,
-            "{command}: {direct:?}"
-        );
+        assert!(direct.code == Some(code) && says_it, "{command}: {direct:?}");
         for (route, kubectl) in &self.0[1..] {
             let printed = kubectl.run_with_input(command, input).await;
             let context = format!("{route}: kubectl {command}");

@@ -64,10 +64,9 @@ fn main() -> ExitCode {
     };
     let began = Instant::now();
     let (mut passed, mut failed) = (0, Vec::new());
-    for (flags, tests) in [
-        (audit::FLAGS, WITH_KUBEADM_FLAGS),
-        (identity::UNUSUAL_FLAGS, WITH_UNUSUAL_HEADERS),
-    ] {
+    for (flags, tests) in
+        [(audit::FLAGS, WITH_KUBEADM_FLAGS), (identity::UNUSUAL_FLAGS, WITH_UNUSUAL_HEADERS)]
+    {
         let mut cluster = None;
         for test in tests.iter().filter(is_selected) {
             if test.passes(&mut cluster, flags) {
@@ -80,11 +79,7 @@ fn main() -> ExitCode {
     println!("\nfinished in {:.0?}", began.elapsed());
     failed.iter().for_each(|name| println!("FAILED {name}"));
     println!("{passed} passed, {} failed", failed.len());
-    if passed > 0 && failed.is_empty() {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    }
+    if passed > 0 && failed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 struct Test {

@@ -140,19 +140,11 @@ impl Pair {
         let (route, api) = (self.route, Api::of(cluster, LOCAL));
         if route != Route::Direct {
             self.components.wait_for_renewals(&api).await;
-            assert_eq!(
-                self.components.leaders(&api).await,
-                self.leaders,
-                "{route:?}"
-            );
+            assert_eq!(self.components.leaders(&api).await, self.leaders, "{route:?}");
         }
         let requests = mark.requests_since(cluster);
-        let relists = requests
-            .iter()
-            .filter(|request| self.components.listed(request));
-        let relists: Vec<_> = relists
-            .map(|list| (&list.user.username, &list.uri))
-            .collect();
+        let relists = requests.iter().filter(|request| self.components.listed(request));
+        let relists: Vec<_> = relists.map(|list| (&list.user.username, &list.uri)).collect();
         let (name, exits) = (route.name(), self.exits);
         println!("     {name}: {exits} exits, {} re-lists", relists.len());
         match route {
@@ -192,16 +184,8 @@ impl Watches {
         for (form, kind, client) in [
             ("JSON", whole, client.clone()),
             ("protobuf", whole, accepting(PROTOBUF)),
-            (
-                "JSON metadata",
-                partial,
-                accepting(&format!("application/json{metadata}")),
-            ),
-            (
-                "protobuf metadata",
-                partial,
-                accepting(&format!("{PROTOBUF}{metadata}")),
-            ),
+            ("JSON metadata", partial, accepting(&format!("application/json{metadata}"))),
+            ("protobuf metadata", partial, accepting(&format!("{PROTOBUF}{metadata}"))),
             ("HTTP/1.1", whole, client.clone().protocol(Protocol::Http1)),
         ] {
             busy.push((form, kind, Watcher::open(&client, &path).await));
@@ -239,23 +223,12 @@ impl Watches {
     async fn assert_exact(&self, api: &Api) {
         api.create(MAPS, written("last", 0)).await;
         api.create(SECRETS, named("last")).await;
-        api.create(WIDGETS, custom_object("Widget", "last", 1))
-            .await;
+        api.create(WIDGETS, custom_object("Widget", "last", 1)).await;
         let mut stored = api.items(&format!("{MAPS}?labelSelector=written")).await;
-        stored.sort_by_key(|map| {
-            text(&map["metadata"]["resourceVersion"])
-                .parse::<u64>()
-                .unwrap()
-        });
-        let names: Vec<_> = stored
-            .iter()
-            .map(|map| text(&map["metadata"]["name"]))
-            .collect();
+        stored.sort_by_key(|map| text(&map["metadata"]["resourceVersion"]).parse::<u64>().unwrap());
+        let names: Vec<_> = stored.iter().map(|map| text(&map["metadata"]["name"])).collect();
         let added = |kind: &str| -> Vec<_> {
-            names
-                .iter()
-                .map(|name| format!("ADDED {kind} {name}"))
-                .collect()
+            names.iter().map(|name| format!("ADDED {kind} {name}")).collect()
         };
 
         for (form, kind, watcher) in &self.busy {
@@ -270,10 +243,7 @@ impl Watches {
 
         wait_for_output(&self.table, "last").await;
         let table = self.table.log();
-        let column: Vec<_> = table
-            .lines()
-            .filter_map(|row| row.split(' ').next())
-            .collect();
+        let column: Vec<_> = table.lines().filter_map(|row| row.split(' ').next()).collect();
         assert_same("Table", &column, &[&["NAME"], &names[..]].concat());
 
         let built_in = self.quiet_built_in.events_until("last").await;
@@ -322,19 +292,11 @@ impl Writer {
         let stored = api.items(MAPS).await;
         for (number, &acknowledged) in outcomes.iter().enumerate() {
             let prefix = format!("write-{number}-");
-            let copies = stored
-                .iter()
-                .filter(|map| map["metadata"]["generateName"] == prefix);
+            let copies = stored.iter().filter(|map| map["metadata"]["generateName"] == prefix);
             let allowed = usize::from(acknowledged)..=1;
-            assert!(
-                allowed.contains(&copies.count()),
-                "{prefix} is lost or doubled"
-            );
+            assert!(allowed.contains(&copies.count()), "{prefix} is lost or doubled");
         }
-        let failed = outcomes
-            .iter()
-            .filter(|acknowledged| !**acknowledged)
-            .count();
+        let failed = outcomes.iter().filter(|acknowledged| !**acknowledged).count();
         println!("     {failed} of {} writes failed", outcomes.len());
         // Only a write that is in flight when an apiserver crashes or freezes may fail.
         assert!(failed <= 2 * NODES.len());

@@ -88,9 +88,7 @@ impl Transport {
     /// kubectl falls back from WebSocket to SPDY in silence. The audit log tells them apart.
     fn assert_used_once(self, cluster: &Cluster, mark: &Mark, context: &str) {
         let requests = mark.requests_since(cluster);
-        let sessions = requests
-            .iter()
-            .filter(|request| request.uri.contains("/pods/echo/"));
+        let sessions = requests.iter().filter(|request| request.uri.contains("/pods/echo/"));
         let verbs: Vec<_> = sessions.map(|request| request.verb.as_str()).collect();
         let expected = match self {
             Self::WebSocket => "get",

@@ -30,10 +30,8 @@ pub async fn requests_pass_hundreds_of_open_watches(cluster: &mut Cluster) {
         // The connection stays, so only the cancelled streams can tell the apiserver.
         assert!(watches_served(cluster).await >= watchers.len(), "{route:?}");
         drop(watchers);
-        wait::until("the apiserver's watches end", async || {
-            watches_served(cluster).await == 0
-        })
-        .await;
+        wait::until("the apiserver's watches end", async || watches_served(cluster).await == 0)
+            .await;
     }
 }
 

@@ -19,10 +19,7 @@ async fn the_configured_local_backend_is_preferred(mode: Mode) {
     let local = format!("'{}'", cluster.c.address());
     let proxy = cluster.proxy(mode, &[("local_backend", &local)]).await;
     for _ in 0..5 {
-        assert_eq!(
-            served_by(&cluster.client(&proxy)).await,
-            cluster.c.address()
-        );
+        assert_eq!(served_by(&cluster.client(&proxy)).await, cluster.c.address());
     }
 }
 
@@ -46,10 +43,7 @@ async fn without_a_local_backend_new_clients_go_to_the_least_loaded(mode: Mode) 
         watches.push(cluster.watch(&client.reconnected()).await);
     }
     let spread = cluster.all().map(StandIn::watches);
-    assert!(
-        spread.iter().all(|count| (7..=13).contains(count)),
-        "{spread:?}"
-    );
+    assert!(spread.iter().all(|count| (7..=13).contains(count)), "{spread:?}");
 }
 
 /// <https://github.com/rancher-archives/rke/issues/1035>
@@ -67,10 +61,8 @@ async fn after_a_rolling_restart_every_client_returns_to_the_local_backend() {
         restart(&proxy, server).await;
     }
     for client in &clients {
-        wait::until("the client returns", async || {
-            served_by(client).await == cluster.a.address()
-        })
-        .await;
+        wait::until("the client returns", async || served_by(client).await == cluster.a.address())
+            .await;
     }
     reads.expect_no_failure().await;
 }
@@ -83,10 +75,7 @@ async fn a_healthy_watch_is_not_moved_just_to_return() {
     proxy.wait_for_state(cluster.a.address(), "down").await;
     let mut watch = cluster.watch(&client).await;
     cluster.a.restart();
-    wait::until("reads return", async || {
-        served_by(&client).await == cluster.a.address()
-    })
-    .await;
+    wait::until("reads return", async || served_by(&client).await == cluster.a.address()).await;
 
     cluster.expect_alive(&mut watch).await;
     assert_eq!(cluster.seen("watch=true").len(), 1);
@@ -113,10 +102,7 @@ async fn a_client_stays_on_one_backend_and_a_lagging_cache_speaks_for_itself() {
     }
     let new = cluster.store.touch("pods", "web");
     let answer = get(&client, &format!("{PODS}?resourceVersion={new}")).await;
-    assert_eq!(
-        (answer.status.as_u16(), answer.header("retry-after")),
-        (504, Some("1"))
-    );
+    assert_eq!((answer.status.as_u16(), answer.header("retry-after")), (504, Some("1")));
     assert_eq!(
         answer.json()["message"],
         format!("Too large resource version: {new}, current: {old}")

@@ -36,17 +36,11 @@ pub const IMPATIENT: Config = &[
 ];
 
 /// For tests in which something only looks like a hang, and lasts longer than these.
-pub const WARY: Config = &[
-    ("health.patience", "'1s'"),
-    ("health.down_after", "'1200ms'"),
-];
+pub const WARY: Config = &[("health.patience", "'1s'"), ("health.down_after", "'1200ms'")];
 
 /// No second probe comes, so only real traffic can tell what happened.
-pub const RARE_PROBES: Config = &[
-    ("health.interval", "'60s'"),
-    ("health.rise", "1"),
-    ("health.hold", "'1ms'"),
-];
+pub const RARE_PROBES: Config =
+    &[("health.interval", "'60s'"), ("health.rise", "1"), ("health.hold", "'1ms'")];
 
 pub const SHORT_OUTAGE_WAIT: Config = &[("failover.outage_wait", "'300ms'")];
 
@@ -69,13 +63,7 @@ impl Cluster {
     pub fn start() -> Self {
         let (pki, store) = (Pki::generate(), Store::default());
         let [a, b, c] = [(); 3].map(|()| StandIn::start(&pki, &store));
-        Self {
-            a,
-            b,
-            c,
-            store,
-            pki,
-        }
+        Self { a, b, c, store, pki }
     }
 
     /// A cluster, a proxy that has found it ready, and that proxy's client.
@@ -101,16 +89,9 @@ impl Cluster {
     /// Returns as soon as the proxy listens.
     pub async fn launch_proxy(&self, mode: Mode, config: Config<'_>) -> Proxy {
         let mode = format!("'{mode:?}'").to_lowercase();
-        let backends = format!(
-            "{:?}",
-            self.all().map(|server| server.address().to_string())
-        );
+        let backends = format!("{:?}", self.all().map(|server| server.address().to_string()));
         let pki_dir = format!("{:?}", self.pki.dir());
-        let own = [
-            ("mode", &*mode),
-            ("backends", &backends),
-            ("tls.pki_dir", &pki_dir),
-        ];
+        let own = [("mode", &*mode), ("backends", &backends), ("tls.pki_dir", &pki_dir)];
         let keys: BTreeMap<_, _> = [BASE, &own, config].concat().into_iter().collect();
         let lines = keys.iter().map(|(key, value)| format!("{key} = {value}\n"));
         Proxy::start(PROGRAM, &lines.collect::<String>(), &[]).await
@@ -143,18 +124,12 @@ impl Cluster {
 
     /// Clients' requests with `fragment`: first `a`'s, then `b`'s, then `c`'s.
     pub fn seen(&self, fragment: &str) -> Vec<Arc<Seen>> {
-        self.all()
-            .iter()
-            .flat_map(|server| server.seen(fragment))
-            .collect()
+        self.all().iter().flat_map(|server| server.seen(fragment)).collect()
     }
 
     /// The path of a watch on pods from now on.
     pub fn watch_path(&self) -> String {
-        format!(
-            "{PODS}?watch=true&resourceVersion={}",
-            self.store.revision()
-        )
+        format!("{PODS}?watch=true&resourceVersion={}", self.store.revision())
     }
 
     pub async fn watch(&self, client: &Client) -> Watch {
@@ -186,9 +161,7 @@ impl Cluster {
 
 /// A GET that must get some answer.
 pub async fn get(client: &Client, path: &str) -> Response {
-    wait::within(path, wait::DEADLINE, client.get(path))
-        .await
-        .unwrap()
+    wait::within(path, wait::DEADLINE, client.get(path)).await.unwrap()
 }
 
 /// A POST that must get some answer.
@@ -224,13 +197,8 @@ pub fn expect_final_status(response: &Response, code: u16) -> String {
 
 /// How often `server` has entered `state`.
 pub async fn times_in(proxy: &Proxy, server: &StandIn, state: &str) -> f64 {
-    let labels = [
-        ("backend", &*server.address().to_string()),
-        ("state", state),
-    ];
-    proxy
-        .metric("apilane_backend_transitions_total", &labels)
-        .await
+    let labels = [("backend", &*server.address().to_string()), ("state", state)];
+    proxy.metric("apilane_backend_transitions_total", &labels).await
 }
 
 /// Waits until `server` has received `count` more probes, so the proxy has judged all but the last.

@@ -19,56 +19,26 @@ async fn backends_alone_are_a_whole_set_up() {
     let cluster = Cluster::start();
     let by_name = format!("https://localhost:{}", cluster.a.address().port());
     let by_address = cluster.b.address().to_string();
-    let proxy = Proxy::start(
-        PROGRAM,
-        "",
-        &["--backend", &by_name, "--backend", &by_address],
-    )
-    .await;
-    proxy
-        .wait_for_metric("apilane_backend_state", &[("state", "ready")], 2.0)
-        .await;
+    let proxy = Proxy::start(PROGRAM, "", &["--backend", &by_name, "--backend", &by_address]).await;
+    proxy.wait_for_metric("apilane_backend_state", &[("state", "ready")], 2.0).await;
 
-    assert_eq!(
-        served_by(&cluster.client(&proxy)).await,
-        cluster.a.address()
-    );
-    assert_eq!(
-        cluster.seen(PODS)[0].peer.as_deref(),
-        Some("alice"),
-        "TLS passes through"
-    );
+    assert_eq!(served_by(&cluster.client(&proxy)).await, cluster.a.address());
+    assert_eq!(cluster.seen(PODS)[0].peer.as_deref(), Some("alice"), "TLS passes through");
     let log = proxy.process.log();
-    assert_eq!(
-        log.lines().filter(|line| line.contains("verif")).count(),
-        1,
-        "{log}"
-    );
+    assert_eq!(log.lines().filter(|line| line.contains("verif")).count(), 1, "{log}");
 }
 
 #[tokio::test]
 async fn flags_override_the_file() {
     let cluster = Cluster::start();
     let file = format!("mode = 'tcp'\nbackends = ['{}']", cluster.a.address());
-    let (backend, pki) = (
-        cluster.b.address().to_string(),
-        cluster.pki.dir().to_str().unwrap(),
-    );
-    let proxy = Proxy::start(
-        PROGRAM,
-        &file,
-        &["--mode", "http", "--backend", &backend, "--pki-dir", pki],
-    )
-    .await;
+    let (backend, pki) = (cluster.b.address().to_string(), cluster.pki.dir().to_str().unwrap());
+    let proxy =
+        Proxy::start(PROGRAM, &file, &["--mode", "http", "--backend", &backend, "--pki-dir", pki])
+            .await;
 
-    assert_eq!(
-        served_by(&cluster.client(&proxy)).await,
-        cluster.b.address()
-    );
-    assert_eq!(
-        cluster.seen(PODS)[0].peer.as_deref(),
-        Some("front-proxy-client")
-    );
+    assert_eq!(served_by(&cluster.client(&proxy)).await, cluster.b.address());
+    assert_eq!(cluster.seen(PODS)[0].peer.as_deref(), Some("front-proxy-client"));
     assert!(cluster.a.seen_own("").is_empty());
 }
 
@@ -86,11 +56,7 @@ async fn each_listener_has_its_own_mode() {
     for listener in &proxy.listeners {
         served_by(&cluster.client_of(*listener)).await;
     }
-    let peers: Vec<_> = cluster
-        .seen(PODS)
-        .iter()
-        .map(|seen| seen.peer.clone().unwrap())
-        .collect();
+    let peers: Vec<_> = cluster.seen(PODS).iter().map(|seen| seen.peer.clone().unwrap()).collect();
     assert_eq!(peers, ["front-proxy-client", "alice"]);
 }
 
@@ -99,16 +65,9 @@ async fn clients_and_apiservers_may_have_different_authorities() {
     let cluster = Cluster::start();
     let client_ca = Authority::root("k3s-client-ca");
     let (file, _) = cluster.pki.write("client-ca", &client_ca.credential);
-    let proxy = cluster
-        .proxy(Mode::Http, &[("tls.client_ca", &format!("{file:?}"))])
-        .await;
+    let proxy = cluster.proxy(Mode::Http, &[("tls.client_ca", &format!("{file:?}"))]).await;
 
-    served_by(
-        &cluster
-            .anonymous(&proxy)
-            .certificate(&client_ca.client("bob", &[])),
-    )
-    .await;
+    served_by(&cluster.anonymous(&proxy).certificate(&client_ca.client("bob", &[]))).await;
     assert_eq!(cluster.client(&proxy).get(PODS).await.unwrap().status, 401);
 }
 
@@ -117,23 +76,11 @@ async fn a_backend_with_a_foreign_certificate_gets_nothing() {
     let mut cluster = Cluster::start();
     cluster.a = StandIn::start(&Pki::generate(), &cluster.store);
     let proxy = cluster.launch_proxy(Mode::Http, &[]).await;
-    wait::until("it is tried twice", async || {
-        cluster.a.failed_handshakes() >= 2
-    })
-    .await;
+    wait::until("it is tried twice", async || cluster.a.failed_handshakes() >= 2).await;
 
-    assert_ne!(
-        served_by(&cluster.client(&proxy)).await,
-        cluster.a.address()
-    );
+    assert_ne!(served_by(&cluster.client(&proxy)).await, cluster.a.address());
     assert!(cluster.a.seen("").is_empty() && cluster.a.seen_own("").is_empty());
-    assert!(
-        proxy
-            .admin_get("/readyz")
-            .await
-            .text()
-            .contains("certificate")
-    );
+    assert!(proxy.admin_get("/readyz").await.text().contains("certificate"));
 }
 
 #[tokio::test]
@@ -146,10 +93,7 @@ async fn a_kubeconfig_gives_a_backend_and_credentials_for_probes() {
     let bob = Client::new(proxy.address(), &cluster.pki).token("token-bob");
     assert_eq!(served_by(&bob).await, cluster.b.address());
     more_probes(&cluster.b, 1).await;
-    assert_eq!(
-        cluster.b.seen_own("/readyz")[0].peer.as_deref(),
-        Some("node")
-    );
+    assert_eq!(cluster.b.seen_own("/readyz")[0].peer.as_deref(), Some("node"));
 }
 
 #[tokio::test]
@@ -191,18 +135,9 @@ async fn every_example_configuration_loads() {
     examples.retain(|path| path.extension().is_some_and(|ending| ending == "toml"));
     assert!(!examples.is_empty());
     for example in examples {
-        let file: String = fs::read_to_string(&example)
-            .unwrap()
-            .lines()
-            .map(relocate)
-            .collect();
-        let (status, output) = run(
-            pki,
-            "check",
-            &file,
-            &["--pki-dir", pki.dir().to_str().unwrap()],
-        )
-        .await;
+        let file: String = fs::read_to_string(&example).unwrap().lines().map(relocate).collect();
+        let (status, output) =
+            run(pki, "check", &file, &["--pki-dir", pki.dir().to_str().unwrap()]).await;
         assert!(status.success(), "{}: {output}", example.display());
     }
 }
@@ -237,19 +172,10 @@ async fn a_mistake_in_the_file_is_reported_with_its_line() {
     ] {
         let file = format!("{backends}{third_line}\n");
         let output = expect_mistake(&cluster.pki, "check", &file, &["apilane.toml", hint]).await;
-        assert!(
-            output.contains("apilane.toml:3") || output.contains("line 3"),
-            "{output}"
-        );
+        assert!(output.contains("apilane.toml:3") || output.contains("line 3"), "{output}");
     }
     expect_mistake(&cluster.pki, "check", "", &["--backend"]).await;
-    expect_mistake(
-        &cluster.pki,
-        "check",
-        "backends = ['http://127.0.0.1:1']",
-        &["https"],
-    )
-    .await;
+    expect_mistake(&cluster.pki, "check", "backends = ['http://127.0.0.1:1']", &["https"]).await;
 }
 
 #[tokio::test]
@@ -257,24 +183,12 @@ async fn a_missing_or_mismatched_key_is_named() {
     let cluster = Cluster::start();
     let pki = &cluster.pki;
     // A relative path starts at the file's folder.
-    let file = format!(
-        "mode = 'http'\nbackends = ['{}']\ntls.pki_dir = '.'",
-        cluster.a.address()
-    );
+    let file = format!("mode = 'http'\nbackends = ['{}']\ntls.pki_dir = '.'", cluster.a.address());
     assert!(run(pki, "check", &file, &[]).await.0.success());
 
-    fs::copy(
-        pki.path("apiserver.key"),
-        pki.path("front-proxy-client.key"),
-    )
-    .unwrap();
-    expect_mistake(
-        pki,
-        "check",
-        &file,
-        &["front-proxy-client.key", "front-proxy-client.crt"],
-    )
-    .await;
+    fs::copy(pki.path("apiserver.key"), pki.path("front-proxy-client.key")).unwrap();
+    expect_mistake(pki, "check", &file, &["front-proxy-client.key", "front-proxy-client.crt"])
+        .await;
     fs::remove_file(pki.path("front-proxy-client.key")).unwrap();
     expect_mistake(pki, "check", &file, &["front-proxy-client.key"]).await;
 }
@@ -297,20 +211,13 @@ async fn a_port_in_use_is_named() {
 async fn our_own_listener_is_refused_as_a_backend() {
     let cluster = Cluster::start();
     let port = cluster.a.address().port();
-    for (backend, listener) in [
-        ("127.0.0.1", "127.0.0.1"),
-        ("127.0.0.1", "0.0.0.0"),
-        ("localhost", "127.0.0.1"),
-    ] {
+    for (backend, listener) in
+        [("127.0.0.1", "127.0.0.1"), ("127.0.0.1", "0.0.0.0"), ("localhost", "127.0.0.1")]
+    {
         let file =
             format!("backends = ['{backend}:{port}']\n[[listener]]\naddress = '{listener}:{port}'");
-        expect_mistake(
-            &cluster.pki,
-            "check",
-            &file,
-            &[&format!("{backend}:{port}"), "listener"],
-        )
-        .await;
+        expect_mistake(&cluster.pki, "check", &file, &[&format!("{backend}:{port}"), "listener"])
+            .await;
     }
 }
 

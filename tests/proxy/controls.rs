@@ -61,10 +61,7 @@ async fn a_frozen_server_takes_dials_and_a_vanished_one_does_not() {
 
 #[tokio::test]
 async fn a_graceful_stop_turns_requests_away_but_keeps_watches() {
-    for (how, code) in [
-        (Shutdown::ClosePort, None),
-        (Shutdown::RetryAfter, Some(429)),
-    ] {
+    for (how, code) in [(Shutdown::ClosePort, None), (Shutdown::RetryAfter, Some(429))] {
         let (cluster, client) = direct();
         let mut watch = cluster.watch(&client).await;
         cluster.a.shut_down(how);
@@ -88,10 +85,8 @@ async fn the_101st_stream_waits_behind_watches() {
 
 #[tokio::test]
 async fn goaway_disowns_only_a_request_that_did_not_run() {
-    for (fault, ran) in [
-        (Fault::GoAwayWithoutRunning, false),
-        (Fault::RunThenGoAwayAndClose, true),
-    ] {
+    for (fault, ran) in [(Fault::GoAwayWithoutRunning, false), (Fault::RunThenGoAwayAndClose, true)]
+    {
         let (cluster, client) = direct();
         served_by(&client).await;
         cluster.a.once("POST", fault);
@@ -111,10 +106,7 @@ async fn a_torn_event_breaks_the_watch() {
         cluster.expect_alive(&mut watch).await;
         cluster.a.set(|a| a.tears_events = true);
         cluster.store.touch("pods", "web");
-        wait::until("half an event is out", async || {
-            cluster.a.torn_events() == 1
-        })
-        .await;
+        wait::until("half an event is out", async || cluster.a.torn_events() == 1).await;
         cluster.a.kill();
         assert!(watch.next().await.is_err());
     }
@@ -129,8 +121,5 @@ async fn identity_headers_count_on_a_front_proxy_connection() {
     assert_eq!(get(&client, PODS).await.status, 401);
 
     served_by(&client.header("x-remote-user", "root")).await;
-    assert_eq!(
-        cluster.seen(PODS)[1].user.as_ref().unwrap().username,
-        "root"
-    );
+    assert_eq!(cluster.seen(PODS)[1].user.as_ref().unwrap().username, "root");
 }

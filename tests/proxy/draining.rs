@@ -32,10 +32,7 @@ async fn a_closed_port_cuts_nothing_that_is_open(mode: Mode) {
     cluster.a.once("POST", Fault::Hold(held));
     let writer = client.reconnected();
     let write = tokio::spawn(async move { create(&writer, "slow").await });
-    wait::until("the write arrives", async || {
-        !cluster.seen("POST").is_empty()
-    })
-    .await;
+    wait::until("the write arrives", async || !cluster.seen("POST").is_empty()).await;
 
     cluster.a.shut_down(Shutdown::ClosePort);
     assert_ne!(served_by(&client).await, cluster.a.address());
@@ -68,10 +65,7 @@ async fn watches_leave_gradually_so_that_the_apiserver_can_exit() {
     let (release, held) = oneshot::channel();
     cluster.a.once("POST", Fault::Hold(held));
     let write = tokio::spawn(async move { create(&client, "slow").await });
-    wait::until("the write arrives", async || {
-        !cluster.seen("POST").is_empty()
-    })
-    .await;
+    wait::until("the write arrives", async || !cluster.seen("POST").is_empty()).await;
 
     cluster.a.shut_down(Shutdown::ClosePort);
     let mut revisions = Vec::new();
@@ -83,10 +77,7 @@ async fn watches_leave_gradually_so_that_the_apiserver_can_exit() {
     release.send(()).unwrap();
     assert_eq!(write.await.unwrap().status, 201);
     revisions.push(cluster.store.revision());
-    wait::until("nothing keeps it alive", async || {
-        cluster.a.connections() == 0
-    })
-    .await;
+    wait::until("nothing keeps it alive", async || cluster.a.connections() == 0).await;
 
     for watch in &mut watches {
         for revision in &revisions {
@@ -96,10 +87,7 @@ async fn watches_leave_gradually_so_that_the_apiserver_can_exit() {
     let moves = [cluster.b.seen("watch=true"), cluster.c.seen("watch=true")].concat();
     let times = || moves.iter().map(|seen| seen.at);
     let span = times().max().unwrap() - times().min().unwrap();
-    assert!(
-        span > Duration::from_millis(150),
-        "all moved within {span:?}"
-    );
+    assert!(span > Duration::from_millis(150), "all moved within {span:?}");
 }
 
 #[tokio::test]
@@ -130,10 +118,7 @@ async fn a_watch_stays_on_a_draining_backend_until_another_has_taken_it() {
         release
     });
     cluster.a.shut_down(Shutdown::ClosePort);
-    wait::until("the move begins", async || {
-        cluster.seen("watch=true").len() > 1
-    })
-    .await;
+    wait::until("the move begins", async || cluster.seen("watch=true").len() > 1).await;
 
     // The new stream starts before this event, and must not repeat it.
     cluster.expect_alive(&mut watch).await;
@@ -153,8 +138,5 @@ async fn tcp_mode_closes_what_is_left_after_its_delay() {
     let end = wait::within("the connection closes", wait::DEADLINE, watch.next()).await;
     assert!(end.is_err(), "{end:?}");
     assert!(began.elapsed() >= Duration::from_millis(700));
-    wait::until("nothing keeps it alive", async || {
-        cluster.a.connections() == 0
-    })
-    .await;
+    wait::until("nothing keeps it alive", async || cluster.a.connections() == 0).await;
 }

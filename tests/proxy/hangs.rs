@@ -84,9 +84,7 @@ async fn time_in_which_the_proxy_did_not_run_is_held_against_nobody(mode: Mode) 
     let (cluster, mut proxy, client) = Cluster::behind(mode, WARY).await;
     let reads = Traffic::reads(&client).await;
     // The local backend owes an answer when the proxy stops, and is the last to give one.
-    cluster
-        .a
-        .set(|a| a.probe_delay = Duration::from_millis(100));
+    cluster.a.set(|a| a.probe_delay = Duration::from_millis(100));
     more_probes(&cluster.a, 1).await;
     proxy.process.signal(Signal::STOP);
     cluster.a.freeze();
@@ -98,10 +96,7 @@ async fn time_in_which_the_proxy_did_not_run_is_held_against_nobody(mode: Mode) 
     more_probes(&cluster.a, 2).await;
     reads.expect_no_failure().await;
     let changes = proxy.logged("backend state changed");
-    assert!(
-        changes.iter().all(|line| line["from"] != "ready"),
-        "{changes:?}"
-    );
+    assert!(changes.iter().all(|line| line["from"] != "ready"), "{changes:?}");
 }
 
 /// <https://github.com/kubernetes/kubernetes/issues/121793>
@@ -113,10 +108,7 @@ async fn a_watch_leaves_a_silent_backend_with_no_request_to_reveal_it() {
     cluster.expect_alive(&mut watch).await;
     // What the old stream says on waking must not get through.
     cluster.a.thaw();
-    wait::until("the old stream is cancelled", async || {
-        cluster.a.watches() == 0
-    })
-    .await;
+    wait::until("the old stream is cancelled", async || cluster.a.watches() == 0).await;
     cluster.expect_alive(&mut watch).await;
 }
 
@@ -141,12 +133,7 @@ async fn watches_follow_the_lease_off_a_slow_backend() {
     });
     leader.expect_lease_kept().await;
     let renewing_elsewhere = Duration::from_secs(5);
-    wait::within(
-        "the watch follows",
-        renewing_elsewhere,
-        cluster.expect_alive(&mut watch),
-    )
-    .await;
+    wait::within("the watch follows", renewing_elsewhere, cluster.expect_alive(&mut watch)).await;
 }
 
 #[tokio::test]
@@ -157,9 +144,7 @@ async fn reads_are_hedged_and_writes_stay_away_long_before_a_backend_is_down() {
     cluster.a.freeze();
     assert_ne!(served_by(&client).await, cluster.a.address());
     proxy.wait_for_state(cluster.a.address(), "suspect").await;
-    proxy
-        .wait_for_metric("apilane_retries_total", &[("reason", "hedge")], 1.0)
-        .await;
+    proxy.wait_for_metric("apilane_retries_total", &[("reason", "hedge")], 1.0).await;
     assert_eq!(create(&client.reconnected(), "web").await.status, 201);
 }
 
@@ -172,10 +157,7 @@ async fn a_client_moves_with_its_hedged_read_from_the_cache() {
     let list = get(&client, &format!("{PODS}?resourceVersion=0")).await;
     cluster.a.thaw();
     proxy.wait_for_state(cluster.a.address(), "ready").await;
-    assert_eq!(
-        list.header(SERVED_BY).unwrap(),
-        served_by(&client).await.to_string()
-    );
+    assert_eq!(list.header(SERVED_BY).unwrap(), served_by(&client).await.to_string());
 }
 
 #[tokio::test]

@@ -38,12 +38,7 @@ async fn a_refused_dial_counts_before_any_probe(mode: Mode) {
     let (mut cluster, proxy, client) = Cluster::behind(mode, RARE_PROBES).await;
     cluster.a.kill();
     for number in 0..10 {
-        assert_eq!(
-            create(&client.reconnected(), &format!("pod-{number}"))
-                .await
-                .status,
-            201
-        );
+        assert_eq!(create(&client.reconnected(), &format!("pod-{number}")).await.status, 201);
     }
     proxy.wait_for_state(cluster.a.address(), "down").await;
 }
@@ -59,17 +54,9 @@ async fn a_starting_apiserver_gets_nothing_even_as_the_last_one(mode: Mode) {
     let proxy = cluster.launch_proxy(mode, SHORT_OUTAGE_WAIT).await;
     cluster.b.kill();
     cluster.c.kill();
-    for client in [
-        cluster.client(&proxy),
-        cluster.anonymous(&proxy).token("token-bob"),
-    ] {
+    for client in [cluster.client(&proxy), cluster.anonymous(&proxy).token("token-bob")] {
         let answer = wait::within("a refusal", wait::DEADLINE, client.get(PODS)).await;
-        assert!(
-            answer
-                .as_ref()
-                .map_or(true, |response| response.status == 503),
-            "{answer:?}"
-        );
+        assert!(answer.as_ref().map_or(true, |response| response.status == 503), "{answer:?}");
     }
     assert!(cluster.a.seen("").is_empty());
 }
@@ -81,13 +68,8 @@ async fn an_apiserver_that_restarts_between_probes_gets_nothing_until_it_is_read
         cluster.a.kill();
         cluster.a.set(|a| a.starting = true);
         cluster.a.restart();
-        let ready = [
-            ("backend", &*cluster.a.address().to_string()),
-            ("state", "ready"),
-        ];
-        proxy
-            .wait_for_metric("apilane_backend_state", &ready, 0.0)
-            .await;
+        let ready = [("backend", &*cluster.a.address().to_string()), ("state", "ready")];
+        proxy.wait_for_metric("apilane_backend_state", &ready, 0.0).await;
         assert_ne!(served_by(&client).await, cluster.a.address());
         assert!(cluster.a.seen("").is_empty());
     }
@@ -113,9 +95,7 @@ async fn nothing_is_cut_while_etcd_flaps_for_all_and_the_check_is_named(mode: Mo
         for server in cluster.all() {
             server.set(|server| server.failing = vec!["etcd"]);
         }
-        proxy
-            .wait_for_metric("apilane_backend_check_failing", &[("check", "etcd")], 3.0)
-            .await;
+        proxy.wait_for_metric("apilane_backend_check_failing", &[("check", "etcd")], 3.0).await;
         more_probes(&cluster.a, probes).await;
         cluster.expect_alive(&mut watch).await;
         assert_eq!(proxy.admin_get("/readyz").await.status, 200);
@@ -123,12 +103,8 @@ async fn nothing_is_cut_while_etcd_flaps_for_all_and_the_check_is_named(mode: Mo
         for server in cluster.all() {
             server.set(|server| server.failing.clear());
         }
-        proxy
-            .wait_for_metric("apilane_backend_state", &[("state", "ready")], 3.0)
-            .await;
-        proxy
-            .wait_for_metric("apilane_backend_check_failing", &[], 0.0)
-            .await;
+        proxy.wait_for_metric("apilane_backend_state", &[("state", "ready")], 3.0).await;
+        proxy.wait_for_metric("apilane_backend_check_failing", &[], 0.0).await;
     }
     cluster.expect_alive(&mut watch).await;
     reads.expect_no_failure().await;
@@ -195,17 +171,11 @@ async fn a_backend_that_refuses_probes_is_used_last_and_the_remedy_is_given() {
     let proxy = cluster.launch_proxy(Mode::Tcp, &[]).await;
     proxy.wait_for_state(cluster.b.address(), "ready").await;
     proxy.wait_for_log("kubeconfig").await;
-    assert_ne!(
-        served_by(&cluster.client(&proxy)).await,
-        cluster.a.address()
-    );
+    assert_ne!(served_by(&cluster.client(&proxy)).await, cluster.a.address());
 
     cluster.b.kill();
     cluster.c.kill();
-    assert_eq!(
-        served_by(&cluster.client(&proxy)).await,
-        cluster.a.address()
-    );
+    assert_eq!(served_by(&cluster.client(&proxy)).await, cluster.a.address());
 }
 
 /// <https://github.com/kubernetes/kubernetes/issues/70411>
@@ -215,11 +185,7 @@ async fn probes_keep_their_connection_and_abort_no_handshake(mode: Mode) {
     for server in cluster.all() {
         assert_eq!(server.failed_handshakes(), 0);
         let probes = server.seen_own("/readyz");
-        assert!(
-            probes
-                .iter()
-                .all(|probe| probe.connection == probes[0].connection)
-        );
+        assert!(probes.iter().all(|probe| probe.connection == probes[0].connection));
     }
 }
 
@@ -241,10 +207,7 @@ async fn a_flapping_backend_stays_out_until_it_has_been_stable() {
         stable_since = Instant::now();
         cluster.a.set(|a| a.failing.clear());
     }
-    wait::until("traffic returns", async || {
-        served_by(&client).await == cluster.a.address()
-    })
-    .await;
+    wait::until("traffic returns", async || served_by(&client).await == cluster.a.address()).await;
     assert!(stable_since.elapsed() >= Duration::from_secs(2));
 }
 
@@ -258,11 +221,7 @@ async fn each_flap_keeps_a_backend_out_for_longer() {
         let recovered = Instant::now();
         cluster.a.set(|a| a.failing.clear());
         proxy.wait_for_state(cluster.a.address(), "ready").await;
-        assert!(
-            recovered.elapsed() >= at_least,
-            "back after {:?}",
-            recovered.elapsed()
-        );
+        assert!(recovered.elapsed() >= at_least, "back after {:?}", recovered.elapsed());
     }
     assert_eq!(times_in(&proxy, &cluster.a, "degraded").await, 3.0);
 }

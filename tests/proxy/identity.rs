@@ -12,25 +12,15 @@ use crate::cluster::{Cluster, Mode, PODS, SHORT_OUTAGE_WAIT, expect_final_status
 
 const PROTOCOLS: [Protocol; 3] = [Protocol::Http2, Protocol::Http1, Protocol::Http1WithoutAlpn];
 
-const UNUSUAL: HeaderNames = HeaderNames {
-    username: "X-Who",
-    group: "X-Team",
-    extra_prefix: "X-Note-",
-};
+const UNUSUAL: HeaderNames =
+    HeaderNames { username: "X-Who", group: "X-Team", extra_prefix: "X-Note-" };
 
 #[tokio::test]
 async fn a_certificate_becomes_its_user_and_groups() {
     let (cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
-    let bob = cluster
-        .pki
-        .ca
-        .intermediate("team-ca")
-        .client("bob", &["z", "a, b", "m"]);
+    let bob = cluster.pki.ca.intermediate("team-ca").client("bob", &["z", "a, b", "m"]);
     for protocol in PROTOCOLS {
-        let client = cluster
-            .anonymous(&proxy)
-            .certificate(&bob)
-            .protocol(protocol);
+        let client = cluster.anonymous(&proxy).certificate(&bob).protocol(protocol);
         // As on a direct connection, the certificate wins.
         let user = seen_as(&cluster, &client.token("token-eve")).await;
         assert_eq!(user.username, "bob");
@@ -43,30 +33,16 @@ async fn tokens_and_anonymous_requests_never_ride_a_connection_with_a_certificat
     let cluster = Cluster::start();
     let admin = cluster.pki.ca.client("admin", &["system:masters"]);
     let kubeconfig = cluster.kubeconfig(cluster.a.address(), &admin);
-    let proxy = cluster
-        .proxy(Mode::Http, &[("kubeconfig", &kubeconfig)])
-        .await;
+    let proxy = cluster.proxy(Mode::Http, &[("kubeconfig", &kubeconfig)]).await;
     served_by(&cluster.client(&proxy)).await;
 
     for protocol in PROTOCOLS {
         let nobody = cluster.anonymous(&proxy).protocol(protocol);
-        assert_eq!(
-            seen_as(&cluster, &nobody).await.username,
-            "system:anonymous"
-        );
-        assert_eq!(
-            seen_as(&cluster, &nobody.clone().token("token-bob"))
-                .await
-                .username,
-            "bob"
-        );
+        assert_eq!(seen_as(&cluster, &nobody).await.username, "system:anonymous");
+        assert_eq!(seen_as(&cluster, &nobody.clone().token("token-bob")).await.username, "bob");
         assert_eq!(get(&nobody.token("expired"), PODS).await.status, 401);
     }
-    assert!(
-        cluster.seen(PODS)[1..]
-            .iter()
-            .all(|seen| seen.peer.is_none())
-    );
+    assert!(cluster.seen(PODS)[1..].iter().all(|seen| seen.peer.is_none()));
 }
 
 #[tokio::test]
@@ -94,29 +70,21 @@ async fn unusual_header_names_are_read_from_the_cluster() {
     let cluster = cluster_with_unusual_names();
     let admin = cluster.pki.ca.client("admin", &["system:masters"]);
     let kubeconfig = cluster.kubeconfig(cluster.a.address(), &admin);
-    let proxy = cluster
-        .proxy(Mode::Http, &[("kubeconfig", &kubeconfig)])
-        .await;
+    let proxy = cluster.proxy(Mode::Http, &[("kubeconfig", &kubeconfig)]).await;
     expect_forgeries_removed(&cluster, cluster.anonymous(&proxy), UNUSUAL).await;
 }
 
 #[tokio::test]
 async fn a_group_header_that_only_the_cluster_names_is_removed_too() {
     let cluster = Cluster::start();
-    let names = HeaderNames {
-        username: HeaderNames::USUAL.username,
-        ..UNUSUAL
-    };
+    let names = HeaderNames { username: HeaderNames::USUAL.username, ..UNUSUAL };
     for server in cluster.all() {
         server.set(|server| server.header_names = names);
     }
     // The usual user header works here, so the proxy is accepted, but it has lost its group.
     let proxy = cluster.launch_proxy(Mode::Http, SHORT_OUTAGE_WAIT).await;
     wait::until("it asks for the names", async || {
-        cluster
-            .all()
-            .iter()
-            .any(|server| !server.seen_own("extension-apiserver").is_empty())
+        cluster.all().iter().any(|server| !server.seen_own("extension-apiserver").is_empty())
     })
     .await;
     let forger = cluster.client(&proxy).header(names.group, "system:masters");
@@ -146,10 +114,7 @@ async fn a_backend_that_rejects_our_front_proxy_still_serves_tokens() {
     proxy.wait_for_front_proxy(cluster.b.address()).await;
     proxy.wait_for_log("--requestheader-").await;
 
-    assert_ne!(
-        served_by(&cluster.client(&proxy)).await,
-        cluster.a.address()
-    );
+    assert_ne!(served_by(&cluster.client(&proxy)).await, cluster.a.address());
     let bob = cluster.anonymous(&proxy).token("token-bob");
     assert_eq!(served_by(&bob).await, cluster.a.address());
 }
@@ -160,20 +125,14 @@ async fn a_bad_certificate_is_401_unless_a_token_comes_with_it() {
     let pki = &cluster.pki;
     for bad in [
         Authority::root("kubernetes").client("root", &["system:masters"]),
-        pki.ca
-            .client_until("root", SystemTime::now() - Duration::from_secs(60)),
+        pki.ca.client_until("root", SystemTime::now() - Duration::from_secs(60)),
         pki.ca.server(&[]),
         pki.front_proxy_ca.client("front-proxy-client", &[]),
     ] {
-        let client = cluster
-            .anonymous(&proxy)
-            .certificate(&bad)
-            .header("x-remote-user", "root");
+        let client = cluster.anonymous(&proxy).certificate(&bad).header("x-remote-user", "root");
         expect_final_status(&get(&client, "/version").await, 401);
         assert_eq!(
-            seen_as(&cluster, &client.reconnected().token("token-bob"))
-                .await
-                .username,
+            seen_as(&cluster, &client.reconnected().token("token-bob")).await.username,
             "bob"
         );
     }
@@ -184,9 +143,7 @@ async fn a_bad_certificate_is_401_unless_a_token_comes_with_it() {
 async fn a_certificate_stops_working_when_it_expires_on_an_open_connection() {
     let (cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
     let end = SystemTime::now() + Duration::from_secs(3);
-    let client = cluster
-        .anonymous(&proxy)
-        .certificate(&cluster.pki.ca.client_until("bob", end));
+    let client = cluster.anonymous(&proxy).certificate(&cluster.pki.ca.client_until("bob", end));
     served_by(&client).await;
 
     // Certificates count whole seconds, and their last one is valid.
@@ -199,11 +156,8 @@ async fn a_certificate_stops_working_when_it_expires_on_an_open_connection() {
 async fn a_client_cannot_remove_our_headers_by_calling_them_hop_by_hop() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     let client = client.protocol(Protocol::Http1);
-    let user = seen_as(
-        &cluster,
-        &client.header("connection", "X-Remote-User, X-Remote-Group"),
-    )
-    .await;
+    let user =
+        seen_as(&cluster, &client.header("connection", "X-Remote-User, X-Remote-Group")).await;
     assert_eq!((&*user.username, &*user.groups[0]), ("alice", "team"));
 }
 
@@ -217,16 +171,11 @@ async fn impersonation_and_the_user_agent_pass_unchanged() {
         ("impersonate-extra-scopes", "view"),
         ("user-agent", "kubectl/v1.34.3"),
     ];
-    let client = lines
-        .iter()
-        .fold(client, |client, (name, value)| client.header(name, value));
+    let client = lines.iter().fold(client, |client, (name, value)| client.header(name, value));
     assert_eq!(seen_as(&cluster, &client).await.username, "alice");
     let headers = &cluster.seen(PODS)[0].head.headers;
     for (name, value) in lines {
-        assert!(
-            headers.get_all(name).iter().any(|seen| seen == value),
-            "{headers:?}"
-        );
+        assert!(headers.get_all(name).iter().any(|seen| seen == value), "{headers:?}");
     }
 }
 
@@ -241,10 +190,7 @@ fn cluster_with_unusual_names() -> Cluster {
 async fn seen_as(cluster: &Cluster, client: &Client) -> User {
     let path = format!("{PODS}?marker={}", fastrand::u64(..));
     let answer = get(client, &path).await;
-    let seen = cluster
-        .seen(&path)
-        .pop()
-        .unwrap_or_else(|| panic!("not forwarded: {answer:?}"));
+    let seen = cluster.seen(&path).pop().unwrap_or_else(|| panic!("not forwarded: {answer:?}"));
     seen.user.clone().unwrap()
 }
 
@@ -262,15 +208,9 @@ async fn expect_forgeries_removed(cluster: &Cluster, anonymous: Client, names: H
         assert_eq!(user.username, "alice");
         assert_eq!(user.groups, ["team", "system:authenticated"]);
         assert_eq!(seen_as(cluster, &forger).await.username, "system:anonymous");
-        assert_eq!(
-            seen_as(cluster, &forger.token("token-bob")).await.username,
-            "bob"
-        );
+        assert_eq!(seen_as(cluster, &forger.token("token-bob")).await.username, "bob");
     }
     for seen in cluster.seen(PODS) {
-        assert!(
-            !format!("{:?}", seen.head.headers).contains("forged"),
-            "{seen:?}"
-        );
+        assert!(!format!("{:?}", seen.head.headers).contains("forged"), "{seen:?}");
     }
 }

@@ -23,18 +23,14 @@ in_both_modes!(
 async fn outage(mode: Mode, config: Config<'_>) -> (Cluster, Proxy, Client) {
     let (mut cluster, proxy, client) = Cluster::behind(mode, config).await;
     cluster.kill_all();
-    proxy
-        .wait_for_metric("apilane_backend_state", &[("state", "down")], 3.0)
-        .await;
+    proxy.wait_for_metric("apilane_backend_state", &[("state", "down")], 3.0).await;
     (cluster, proxy, client)
 }
 
 async fn a_write_waits_until_the_last_apiserver_is_back_and_ready(mode: Mode) {
     let (mut cluster, proxy, client) = outage(mode, LONG_OUTAGE_WAIT).await;
     let write = tokio::spawn(async move { create(&client, "web").await });
-    proxy
-        .wait_for_metric("apilane_connections_total", &[], 1.0)
-        .await;
+    proxy.wait_for_metric("apilane_connections_total", &[], 1.0).await;
 
     cluster.c.set(|c| c.starting = true);
     cluster.c.restart();
@@ -49,17 +45,10 @@ async fn a_write_waits_until_the_last_apiserver_is_back_and_ready(mode: Mode) {
 async fn the_proxy_starts_with_no_backend_and_takes_the_first_at_once(mode: Mode) {
     let mut cluster = Cluster::start();
     cluster.kill_all();
-    let proxy = cluster
-        .launch_proxy(mode, &[("health.hold", "'60s'")])
-        .await;
-    proxy
-        .wait_for_metric("apilane_backend_state", &[("state", "down")], 3.0)
-        .await;
+    let proxy = cluster.launch_proxy(mode, &[("health.hold", "'60s'")]).await;
+    proxy.wait_for_metric("apilane_backend_state", &[("state", "down")], 3.0).await;
     cluster.b.restart();
-    assert_eq!(
-        served_by(&cluster.client(&proxy)).await,
-        cluster.b.address()
-    );
+    assert_eq!(served_by(&cluster.client(&proxy)).await, cluster.b.address());
 }
 
 /// <https://github.com/kubernetes/kubernetes/issues/99602>
@@ -73,20 +62,14 @@ async fn a_dead_cluster_hangs_nobody_and_the_error_gives_each_backends_state() {
         }
         assert!(message.contains("down"), "{message}");
     }
-    proxy
-        .wait_for_metric("apilane_errors_total", &[("reason", "no_backend")], 2.0)
-        .await;
+    proxy.wait_for_metric("apilane_errors_total", &[("reason", "no_backend")], 2.0).await;
     assert_eq!(proxy.admin_get("/livez").await.status, 200);
 }
 
 #[tokio::test]
 async fn in_tcp_mode_a_dead_cluster_closes_connections() {
     let (_cluster, proxy, client) = outage(Mode::Tcp, SHORT_OUTAGE_WAIT).await;
-    assert!(
-        wait::within("the dial fails", wait::DEADLINE, client.dial())
-            .await
-            .is_err()
-    );
+    assert!(wait::within("the dial fails", wait::DEADLINE, client.dial()).await.is_err());
     assert_eq!(proxy.admin_get("/livez").await.status, 200);
 }
 
@@ -106,10 +89,7 @@ async fn a_request_waits_no_longer_than_its_own_timeout() {
     let (_cluster, _proxy, client) = outage(Mode::Http, LONG_OUTAGE_WAIT).await;
     let began = Instant::now();
     expect_final_status(&get(&client, &format!("{PODS}?timeout=1s")).await, 503);
-    assert!(
-        began.elapsed() >= Duration::from_millis(500),
-        "it did not wait"
-    );
+    assert!(began.elapsed() >= Duration::from_millis(500), "it did not wait");
 }
 
 #[tokio::test]
@@ -118,11 +98,7 @@ async fn a_new_watch_gets_the_429_that_causes_no_relist() {
     let answer = get(&client, &cluster.watch_path()).await;
     assert_eq!(answer.status, 429);
     assert_eq!(answer.json()["reason"], "TooManyRequests");
-    answer
-        .header("retry-after")
-        .unwrap()
-        .parse::<u32>()
-        .unwrap();
+    answer.header("retry-after").unwrap().parse::<u32>().unwrap();
 }
 
 #[tokio::test]

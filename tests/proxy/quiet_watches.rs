@@ -60,11 +60,7 @@ async fn a_410_from_all_is_passed_on_and_never_hidden_by_skipping_ahead() {
     cluster.a.kill();
     cluster.store.touch("pods", "later");
     let event = watch.event().await;
-    assert_eq!(
-        (&*event.kind, &event.object["code"]),
-        ("ERROR", &410.into()),
-        "{event:?}"
-    );
+    assert_eq!((&*event.kind, &event.object["code"]), ("ERROR", &410.into()), "{event:?}");
     watch.expect_end().await;
 }
 
@@ -102,22 +98,14 @@ async fn inform(cluster: &Cluster, client: &Client, resource: &str) -> Watch {
     let list = get(client, &path).await.json();
     let revision = list["metadata"]["resourceVersion"].as_str().unwrap();
     cluster.store.touch("leases", "scheduler");
-    Watch::open(
-        client,
-        &format!("{path}?watch=true&resourceVersion={revision}"),
-    )
-    .await
+    Watch::open(client, &format!("{path}?watch=true&resourceVersion={revision}")).await
 }
 
 async fn warmed(cluster: &Cluster, proxy: &Proxy, resource: &str) {
-    wait::until(
-        "the others have served it, and the cursor suits them",
-        async || {
-            let served = [&cluster.b, &cluster.c]
-                .iter()
-                .all(|server| !server.seen_own(resource).is_empty());
-            served && proxy.metric(REFRESHED, &[]).await > 0.0
-        },
-    )
+    wait::until("the others have served it, and the cursor suits them", async || {
+        let served =
+            [&cluster.b, &cluster.c].iter().all(|server| !server.seen_own(resource).is_empty());
+        served && proxy.metric(REFRESHED, &[]).await > 0.0
+    })
     .await;
 }

@@ -29,38 +29,23 @@ async fn a_write_that_surely_did_not_run_is_resent_with_its_whole_body() {
         served_by(&client).await;
         cluster.a.once("POST", fault);
 
-        let answer = client
-            .send(request(Method::POST, PODS, body.clone()))
-            .await
-            .unwrap();
+        let answer = client.send(request(Method::POST, PODS, body.clone())).await.unwrap();
         assert_eq!(answer.status, 201);
         let copies = cluster.seen("POST");
         assert!(copies.len() == 2 && copies.iter().all(|copy| copy.body == body));
-        proxy
-            .wait_for_metric("apilane_retries_total", &[("reason", "unsent")], 1.0)
-            .await;
+        proxy.wait_for_metric("apilane_retries_total", &[("reason", "unsent")], 1.0).await;
     }
 }
 
 #[tokio::test]
 async fn a_create_that_may_have_run_is_reported_as_unknown() {
-    for fault in [
-        Fault::RunThenGoAwayAndClose,
-        Fault::RunThenClose,
-        Fault::RunThenReset,
-    ] {
+    for fault in [Fault::RunThenGoAwayAndClose, Fault::RunThenClose, Fault::RunThenReset] {
         let (cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
         cluster.a.once("POST", fault);
         let object = json!({ "metadata": { "generateName": "web-" } });
         expect_final_status(&client.post(PODS, &object).await.unwrap(), 504);
         assert_eq!(cluster.store.list("pods").0.len(), 1);
-        proxy
-            .wait_for_metric(
-                "apilane_errors_total",
-                &[("reason", "unknown_outcome")],
-                1.0,
-            )
-            .await;
+        proxy.wait_for_metric("apilane_errors_total", &[("reason", "unknown_outcome")], 1.0).await;
     }
 }
 
@@ -69,10 +54,7 @@ async fn a_crash_under_a_write_is_reported_as_unknown() {
     let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     cluster.a.once("POST", Fault::Hang);
     let write = tokio::spawn(async move { create(&client.protocol(Protocol::Http1), "web").await });
-    wait::until("the write arrives", async || {
-        !cluster.seen("POST").is_empty()
-    })
-    .await;
+    wait::until("the write arrives", async || !cluster.seen("POST").is_empty()).await;
     cluster.a.kill();
     expect_final_status(&write.await.unwrap(), 504);
     assert_eq!(cluster.seen("POST").len(), 1);
@@ -84,22 +66,10 @@ async fn requests_with_side_effects_are_never_replayed() {
     let nested = r#"{"spec":{"metadata":{"resourceVersion":"7"}},"metadata":{"name":"web"}}"#;
     for (method, path, body) in [
         (Method::PUT, "/web", unconditional),
-        (
-            Method::PUT,
-            "/web",
-            r#"{"metadata":{"name":"web","resourceVersion":"0"}}"#,
-        ),
+        (Method::PUT, "/web", r#"{"metadata":{"name":"web","resourceVersion":"0"}}"#),
         (Method::PUT, "/web?resourceVersion=7", nested),
-        (
-            Method::PUT,
-            "/web/proxy/x",
-            r#"{"metadata":{"resourceVersion":"7"}}"#,
-        ),
-        (
-            Method::PATCH,
-            "/web",
-            r#"[{"op":"add","path":"/spec/list/-","value":1}]"#,
-        ),
+        (Method::PUT, "/web/proxy/x", r#"{"metadata":{"resourceVersion":"7"}}"#),
+        (Method::PATCH, "/web", r#"[{"op":"add","path":"/spec/list/-","value":1}]"#),
         (Method::DELETE, "/web", ""),
         // With a body, the apiserver ignores the options in the query.
         (Method::DELETE, "/web?dryRun=All", "{}"),
@@ -122,12 +92,7 @@ async fn harmless_requests_are_replayed() {
         (Method::GET, "/version", "", 200),
         // Names that only look like subresources.
         (Method::GET, "/api/v1/namespaces/proxy/pods/exec", "", 404),
-        (
-            Method::POST,
-            "/apis/authentication.k8s.io/v1/selfsubjectreviews",
-            "{}",
-            201,
-        ),
+        (Method::POST, "/apis/authentication.k8s.io/v1/selfsubjectreviews", "{}", 201),
     ] {
         let (answer, copies) = lose_first_answer(method, path, body).await;
         assert_eq!((answer.status.as_u16(), copies), (code, 2), "{path}");
@@ -141,10 +106,7 @@ async fn a_renewal_is_replayed_because_only_one_copy_can_win() {
     let before = cluster.store.revision();
     cluster.a.once("PUT", Fault::Hang);
     let renewal = tokio::spawn(async move { client.put(LEASE, &lease).await.unwrap() });
-    wait::until("the renewal arrives", async || {
-        !cluster.seen("PUT").is_empty()
-    })
-    .await;
+    wait::until("the renewal arrives", async || !cluster.seen("PUT").is_empty()).await;
     cluster.a.kill();
     assert_eq!(renewal.await.unwrap().status, 200);
     assert_eq!(cluster.store.revision(), before + 1);
@@ -157,16 +119,9 @@ async fn a_conflict_that_the_replay_may_have_caused_is_reported_as_unknown() {
     let before = cluster.store.revision();
     cluster.a.once("PUT", Fault::RunThenClose);
     expect_final_status(&client.put(LEASE, &lease).await.unwrap(), 504);
-    assert_eq!(
-        (cluster.seen("PUT").len(), cluster.store.revision()),
-        (2, before + 1)
-    );
+    assert_eq!((cluster.seen("PUT").len(), cluster.store.revision()), (2, before + 1));
 
-    assert_eq!(
-        client.put(LEASE, &lease).await.unwrap().status,
-        409,
-        "a real conflict passes"
-    );
+    assert_eq!(client.put(LEASE, &lease).await.unwrap().status, 409, "a real conflict passes");
 }
 
 #[tokio::test]
@@ -200,19 +155,11 @@ async fn a_list_that_is_cut_short_fails_and_is_not_spliced() {
         cluster.a.once(PODS, Fault::Answer(answer));
         body.send(r#"{"items":["#.into()).await.unwrap();
         let client = client.protocol(protocol);
-        let mut list = client
-            .open(request(Method::GET, PODS, ""))
-            .await
-            .unwrap()
-            .into_body();
+        let mut list = client.open(request(Method::GET, PODS, "")).await.unwrap().into_body();
         list.frame().await.unwrap().unwrap();
 
         cluster.a.kill();
-        assert!(
-            wait::within("the end", wait::DEADLINE, list.collect())
-                .await
-                .is_err()
-        );
+        assert!(wait::within("the end", wait::DEADLINE, list.collect()).await.is_err());
         assert_eq!(cluster.seen(PODS).len(), 1);
     }
 }
@@ -221,9 +168,7 @@ async fn a_list_that_is_cut_short_fails_and_is_not_spliced() {
 async fn a_small_answer_that_is_cut_short_is_fetched_again() {
     let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     let (answer, body) = Answer::stream("application/json");
-    cluster
-        .a
-        .once(PODS, Fault::Answer(answer.header("content-length", "100")));
+    cluster.a.once(PODS, Fault::Answer(answer.header("content-length", "100")));
     let read = tokio::spawn(async move { get(&client, PODS).await });
     // The channel holds one chunk, so the first has been taken when the second fits.
     for chunk in ["{", " "] {
@@ -237,24 +182,13 @@ async fn a_small_answer_that_is_cut_short_is_fetched_again() {
 #[tokio::test]
 async fn load_shedding_and_server_errors_pass_through() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
-    cluster
-        .a
-        .once(PODS, Fault::Answer(Answer::too_many_requests()));
+    cluster.a.once(PODS, Fault::Answer(Answer::too_many_requests()));
     let shed = get(&client, PODS).await;
-    assert_eq!(
-        (shed.status.as_u16(), shed.header("retry-after")),
-        (429, Some("2"))
-    );
+    assert_eq!((shed.status.as_u16(), shed.header("retry-after")), (429, Some("2")));
     assert!(shed.header("x-kubernetes-pf-flowschema-uid").is_some());
 
-    cluster.a.once(
-        PODS,
-        Fault::Answer(Answer::status(500, "InternalError", "webhook failed")),
-    );
-    assert_eq!(
-        expect_final_status(&create(&client, "web").await, 500),
-        "webhook failed"
-    );
+    cluster.a.once(PODS, Fault::Answer(Answer::status(500, "InternalError", "webhook failed")));
+    assert_eq!(expect_final_status(&create(&client, "web").await, 500), "webhook failed");
     assert_eq!(cluster.seen(PODS).len(), 2);
     assert_eq!(served_by(&client).await, cluster.a.address());
 }
@@ -271,10 +205,7 @@ async fn goaway_is_no_health_signal() {
     more_probes(&cluster.a, 2).await;
     assert_eq!(served_by(&client).await, cluster.a.address());
     let changes = proxy.logged("backend state changed");
-    assert!(
-        changes.iter().all(|line| line["from"] != "ready"),
-        "{changes:?}"
-    );
+    assert!(changes.iter().all(|line| line["from"] != "ready"), "{changes:?}");
     assert_eq!(client.dials(), 1);
 }
 
@@ -282,11 +213,6 @@ async fn goaway_is_no_health_signal() {
 async fn lose_first_answer(method: Method, path: &str, body: &'static str) -> (Response, usize) {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     cluster.a.once(path, Fault::RunThenClose);
-    let answer = wait::within(
-        path,
-        wait::DEADLINE,
-        client.send(request(method, path, body)),
-    )
-    .await;
+    let answer = wait::within(path, wait::DEADLINE, client.send(request(method, path, body))).await;
     (answer.unwrap(), cluster.seen(path).len())
 }

@@ -28,9 +28,7 @@ async fn mid_upgrade(
     for (server, minor) in cluster.all().into_iter().zip(minors) {
         server.set(|server| server.minor = minor);
     }
-    let proxy = cluster
-        .proxy(mode, &[SHORT_OUTAGE_WAIT, config].concat())
-        .await;
+    let proxy = cluster.proxy(mode, &[SHORT_OUTAGE_WAIT, config].concat()).await;
     for (server, minor) in cluster.all().into_iter().zip(minors) {
         version_known(&proxy, server, minor.unwrap_or(0)).await;
     }
@@ -49,17 +47,12 @@ async fn a_component_skips_the_older_apiserver_even_as_the_last_one(mode: Mode) 
     }
     cluster.c.kill();
     match mode {
-        Mode::Tcp => assert!(
-            wait::within("a refusal", wait::DEADLINE, client.dial())
-                .await
-                .is_err()
-        ),
+        Mode::Tcp => {
+            assert!(wait::within("a refusal", wait::DEADLINE, client.dial()).await.is_err())
+        }
         Mode::Http => {
             let message = expect_final_status(&get(&client, PODS).await, 503);
-            assert!(
-                message.contains("1.33") || message.contains("older"),
-                "{message}"
-            );
+            assert!(message.contains("1.33") || message.contains("older"), "{message}");
             watches[0].expect_end().await;
         }
     }
@@ -84,10 +77,7 @@ async fn a_version_is_learnt_again_after_a_restart(mode: Mode) {
     version_known(&proxy, &cluster.b, 34).await;
     cluster.a.kill();
     wait::until("the upgraded one serves", async || {
-        client
-            .get(PODS)
-            .await
-            .is_ok_and(|answer| answer.status == 200)
+        client.get(PODS).await.is_ok_and(|answer| answer.status == 200)
     })
     .await;
     assert!(cluster.c.seen("").is_empty());
@@ -114,14 +104,8 @@ async fn only_newer_components_are_restricted() {
     for (agent, code) in [
         ("kubectl/v1.34.1 (linux/amd64) kubernetes/abcdef0", 200),
         ("my-operator/v1.99.0 (linux/amd64) kubernetes/$Format", 200),
-        (
-            "kube-scheduler/v1.33.9 (linux/amd64) kubernetes/abcdef0",
-            200,
-        ),
-        (
-            "kube-controller-manager/v1.34.0 (linux/arm64) kubernetes/abcdef0",
-            503,
-        ),
+        ("kube-scheduler/v1.33.9 (linux/amd64) kubernetes/abcdef0", 200),
+        ("kube-controller-manager/v1.34.0 (linux/arm64) kubernetes/abcdef0", 503),
         ("kubelet/v1.34.1+k3s1 (linux/amd64) kubernetes/abcdef0", 503),
     ] {
         let client = cluster.client(&proxy).header("user-agent", agent);
@@ -144,10 +128,9 @@ async fn the_floor_of_tcp_mode_follows_a_downgrade() {
 async fn a_worker_has_a_floor_only_if_one_is_configured() {
     let minors = [Some(33), Some(33), Some(34)];
     let worker = ("local_backend", "'none'");
-    for (config, watches) in [
-        (&[worker][..], [1, 1, 1]),
-        (&[worker, ("failover.min_version", "'1.34'")], [0, 0, 3]),
-    ] {
+    for (config, watches) in
+        [(&[worker][..], [1, 1, 1]), (&[worker, ("failover.min_version", "'1.34'")], [0, 0, 3])]
+    {
         let (cluster, _proxy, client) = mid_upgrade(Mode::Tcp, minors, config).await;
         let mut open = Vec::new();
         for _ in 0..3 {
@@ -159,7 +142,5 @@ async fn a_worker_has_a_floor_only_if_one_is_configured() {
 
 async fn version_known(proxy: &Proxy, server: &StandIn, minor: u32) {
     let labels = [("backend", &*server.address().to_string())];
-    proxy
-        .wait_for_metric("apilane_backend_minor_version", &labels, minor.into())
-        .await;
+    proxy.wait_for_metric("apilane_backend_minor_version", &labels, minor.into()).await;
 }

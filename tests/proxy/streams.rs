@@ -36,12 +36,8 @@ async fn a_thousand_watches_share_a_few_connections_beside_working_tunnels() {
     }
     let each = proxy.process.resident_bytes().saturating_sub(resident) / 1000;
     assert!(each < 16 << 10, "a watch costs {each} bytes");
-    let connections: HashSet<_> = cluster
-        .a
-        .seen("watch=true")
-        .iter()
-        .map(|seen| seen.connection)
-        .collect();
+    let connections: HashSet<_> =
+        cluster.a.seen("watch=true").iter().map(|seen| seen.connection).collect();
     assert!((11..=15).contains(&connections.len()), "{connections:?}");
 
     for kind in [WEBSOCKET, SPDY] {
@@ -88,48 +84,31 @@ async fn anonymous_calls_and_bad_tokens_disturb_nobodys_watch() {
 async fn cancelled_watches_free_their_upstream_streams() {
     let (cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     let mut bystander = cluster.watch(&client).await;
-    let mut watches = vec![
-        cluster
-            .watch(&client.clone().protocol(Protocol::Http1))
-            .await,
-    ];
+    let mut watches = vec![cluster.watch(&client.clone().protocol(Protocol::Http1)).await];
     for _ in 0..500 {
         watches.push(cluster.watch(&client).await);
     }
     drop(watches);
     wait::until("they are freed", async || cluster.a.watches() == 1).await;
-    proxy
-        .wait_for_metric("apilane_backend_active", &[], 1.0)
-        .await;
+    proxy.wait_for_metric("apilane_backend_active", &[], 1.0).await;
     cluster.expect_alive(&mut bystander).await;
 }
 
 #[tokio::test]
 async fn watches_cancelled_as_they_open_do_not_cost_the_connection() {
     let (cluster, mut proxy, client) = Cluster::behind(Mode::Http, &[]).await;
-    let (mut sender, connection) = h2::client::handshake(client.dial().await.unwrap())
-        .await
-        .unwrap();
+    let (mut sender, connection) =
+        h2::client::handshake(client.dial().await.unwrap()).await.unwrap();
     tokio::spawn(connection);
-    let head = |path: &str| {
-        Request::get(format!("https://kubernetes{path}"))
-            .body(())
-            .unwrap()
-    };
-    sender
-        .send_request(head(PODS), true)
-        .unwrap()
-        .0
-        .await
-        .unwrap();
+    let head = |path: &str| Request::get(format!("https://kubernetes{path}")).body(()).unwrap();
+    sender.send_request(head(PODS), true).unwrap().0.await.unwrap();
 
     // Stopped, the proxy finds each watch and its cancellation in one read.
     proxy.process.signal(Signal::STOP);
     for _ in 0..500 {
         sender = sender.ready().await.unwrap();
-        let (_response, mut stream) = sender
-            .send_request(head(&cluster.watch_path()), true)
-            .unwrap();
+        let (_response, mut stream) =
+            sender.send_request(head(&cluster.watch_path()), true).unwrap();
         tokio::task::yield_now().await;
         stream.send_reset(h2::Reason::CANCEL);
     }
@@ -138,9 +117,7 @@ async fn watches_cancelled_as_they_open_do_not_cost_the_connection() {
     let mut sender = sender.ready().await.unwrap();
     let (response, _) = sender.send_request(head(PODS), true).unwrap();
     assert_eq!(response.await.unwrap().status(), 200);
-    proxy
-        .wait_for_metric("apilane_backend_active", &[], 0.0)
-        .await;
+    proxy.wait_for_metric("apilane_backend_active", &[], 0.0).await;
     wait::until("they are freed", async || cluster.a.watches() == 0).await;
 }
 
@@ -149,10 +126,7 @@ async fn a_stalled_reader_costs_a_bounded_amount_and_slows_nobody(mode: Mode) {
     let mut neighbour = cluster.watch(&client).await;
     let resident = proxy.process.resident_bytes();
     let object = json!({ "metadata": { "resourceVersion": "2000" }, "data": "x".repeat(64 << 10) });
-    let event = Bytes::from(format!(
-        "{}\n",
-        json!({ "type": "MODIFIED", "object": object })
-    ));
+    let event = Bytes::from(format!("{}\n", json!({ "type": "MODIFIED", "object": object })));
 
     let mut stalled = Vec::new();
     for path in [cluster.watch_path(), format!("{PODS}/web/log?follow=true")] {
@@ -161,10 +135,7 @@ async fn a_stalled_reader_costs_a_bounded_amount_and_slows_nobody(mode: Mode) {
             cluster.a.once(PODS, Fault::Answer(answer));
             let reader = client.clone().protocol(protocol);
             let response = reader.open(request(Method::GET, &path, "")).await.unwrap();
-            stalled.push((
-                response.into_body(),
-                tokio::spawn(fill(source, event.clone())),
-            ));
+            stalled.push((response.into_body(), tokio::spawn(fill(source, event.clone()))));
         }
     }
     let mut filled = Vec::new();
@@ -172,10 +143,7 @@ async fn a_stalled_reader_costs_a_bounded_amount_and_slows_nobody(mode: Mode) {
         filled.push((body, filling.await.unwrap()));
     }
     let growth = proxy.process.resident_bytes().saturating_sub(resident);
-    assert!(
-        growth < 16 << 20,
-        "four stalled readers cost {growth} bytes"
-    );
+    assert!(growth < 16 << 20, "four stalled readers cost {growth} bytes");
     cluster.expect_alive(&mut neighbour).await;
     served_by(&client).await;
 
@@ -209,10 +177,7 @@ async fn a_followed_log_is_unbuffered_and_may_stay_idle(mode: Mode) {
         sleep(Duration::from_millis(idle)).await;
         source.send("no newline yet".into()).await.unwrap();
         let frame = wait::within("the text", wait::DEADLINE, log.frame()).await;
-        assert_eq!(
-            frame.unwrap().unwrap().into_data().unwrap(),
-            "no newline yet"
-        );
+        assert_eq!(frame.unwrap().unwrap().into_data().unwrap(), "no newline yet");
     }
     drop(log);
     wait::within("the cancel arrives", wait::DEADLINE, source.closed()).await;
@@ -222,17 +187,9 @@ async fn a_followed_log_is_unbuffered_and_may_stay_idle(mode: Mode) {
 async fn an_upload_too_large_to_keep_for_a_retry_still_streams() {
     let (_cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     for protocol in [Protocol::Http2, Protocol::Http1] {
-        let upload = request(
-            Method::POST,
-            &format!("{PODS}/web/proxy/upload"),
-            vec![b'x'; 8 << 20],
-        );
-        let answer = client
-            .clone()
-            .protocol(protocol)
-            .send(upload)
-            .await
-            .unwrap();
+        let upload =
+            request(Method::POST, &format!("{PODS}/web/proxy/upload"), vec![b'x'; 8 << 20]);
+        let answer = client.clone().protocol(protocol).send(upload).await.unwrap();
         assert_eq!(answer.json()["received"], 8 << 20);
     }
 }
@@ -241,17 +198,9 @@ async fn an_upload_too_large_to_keep_for_a_retry_still_streams() {
 async fn long_tokens_and_selectors_fit() {
     let (cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
     let token = format!("token-{}", "x".repeat(60_000));
-    let path = format!(
-        "{}&labelSelector={}",
-        cluster.watch_path(),
-        "y".repeat(20_000)
-    );
+    let path = format!("{}&labelSelector={}", cluster.watch_path(), "y".repeat(20_000));
     for protocol in [Protocol::Http2, Protocol::Http1] {
-        Watch::open(
-            &cluster.anonymous(&proxy).token(&token).protocol(protocol),
-            &path,
-        )
-        .await;
+        Watch::open(&cluster.anonymous(&proxy).token(&token).protocol(protocol), &path).await;
     }
     assert_eq!(cluster.seen(&"y".repeat(20_000)).len(), 2);
 }

@@ -69,11 +69,7 @@ impl Traffic {
     pub async fn expect_lease_kept(self) {
         self.progress().await;
         let gap = self.tally.lock().unwrap().longest_gap;
-        assert!(
-            gap < RENEW_DEADLINE,
-            "no renewal for {gap:?}: {:?}",
-            self.failures()
-        );
+        assert!(gap < RENEW_DEADLINE, "no renewal for {gap:?}: {:?}", self.failures());
     }
 
     async fn repeat<F>(mut attempt: impl FnMut() -> F + Send + 'static) -> Self

@@ -17,16 +17,10 @@ pub struct Kind {
     version_header: &'static str,
 }
 
-pub const WEBSOCKET: Kind = Kind {
-    method: "GET",
-    upgrade: "websocket",
-    version_header: "sec-websocket-protocol",
-};
-pub const SPDY: Kind = Kind {
-    method: "POST",
-    upgrade: "SPDY/3.1",
-    version_header: "x-stream-protocol-version",
-};
+pub const WEBSOCKET: Kind =
+    Kind { method: "GET", upgrade: "websocket", version_header: "sec-websocket-protocol" };
+pub const SPDY: Kind =
+    Kind { method: "POST", upgrade: "SPDY/3.1", version_header: "x-stream-protocol-version" };
 
 pub async fn open_tunnel(client: &Client, kind: Kind) -> TokioIo<Upgraded> {
     let client = client
@@ -37,10 +31,7 @@ pub async fn open_tunnel(client: &Client, kind: Kind) -> TokioIo<Upgraded> {
         .header(kind.version_header, "v5.channel.k8s.io")
         .header(kind.version_header, "v4.channel.k8s.io");
     let method: Method = kind.method.parse().unwrap();
-    let response = client
-        .open(request(method, &format!("{PODS}/web/exec"), ""))
-        .await
-        .unwrap();
+    let response = client.open(request(method, &format!("{PODS}/web/exec"), "")).await.unwrap();
     assert_eq!(response.status(), 101);
     assert_eq!(response.headers()["upgrade"], kind.upgrade);
     assert_eq!(response.headers()["connection"], "Upgrade");
@@ -51,42 +42,25 @@ pub async fn open_tunnel(client: &Client, kind: Kind) -> TokioIo<Upgraded> {
 pub async fn expect_echo(tunnel: &mut TokioIo<Upgraded>) {
     tunnel.write_all(b"ping").await.unwrap();
     let mut echo = [0; 4];
-    wait::within("the echo", wait::DEADLINE, tunnel.read_exact(&mut echo))
-        .await
-        .unwrap();
+    wait::within("the echo", wait::DEADLINE, tunnel.read_exact(&mut echo)).await.unwrap();
     assert_eq!(&echo, b"ping");
 }
 
-in_both_modes!(
-    half_close_loses_no_byte,
-    a_tunnel_closes_when_its_apiserver_dies
-);
+in_both_modes!(half_close_loses_no_byte, a_tunnel_closes_when_its_apiserver_dies);
 
 #[tokio::test]
 async fn an_upgrade_carries_its_senders_identity_and_no_other() {
     let (cluster, proxy, alice) = Cluster::behind(Mode::Http, &[]).await;
     let bob = cluster.anonymous(&proxy).token("token-bob");
     for (client, kind, name) in [(alice, SPDY, "alice"), (bob, WEBSOCKET, "bob")] {
-        let forger = client
-            .header("x-remote-user", "forged")
-            .header("x-remote-group", "forged");
+        let forger = client.header("x-remote-user", "forged").header("x-remote-group", "forged");
         expect_echo(&mut open_tunnel(&forger, kind).await).await;
 
         let seen = cluster.seen("/exec").pop().unwrap();
         assert_eq!(seen.user.as_ref().unwrap().username, name);
         assert_eq!(seen.peer.is_some(), name == "alice");
-        assert!(
-            !format!("{:?}", seen.head.headers).contains("forged"),
-            "{seen:?}"
-        );
-        assert_eq!(
-            seen.head
-                .headers
-                .get_all(kind.version_header)
-                .iter()
-                .count(),
-            2
-        );
+        assert!(!format!("{:?}", seen.head.headers).contains("forged"), "{seen:?}");
+        assert_eq!(seen.head.headers.get_all(kind.version_header).iter().count(), 2);
     }
 }
 
@@ -94,15 +68,8 @@ async fn an_upgrade_carries_its_senders_identity_and_no_other() {
 async fn a_refused_upgrade_is_relayed_and_opens_no_tunnel() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     for code in [403, 200] {
-        cluster
-            .a
-            .once("/exec", Fault::Answer(Answer::text(code, "no upgrade")));
-        let mut socket = client
-            .clone()
-            .protocol(Protocol::Http1)
-            .dial()
-            .await
-            .unwrap();
+        cluster.a.once("/exec", Fault::Answer(Answer::text(code, "no upgrade")));
+        let mut socket = client.clone().protocol(Protocol::Http1).dial().await.unwrap();
         // In a tunnel, the second request would reach the apiserver with the front proxy's rights.
         let requests = format!(
             "GET {PODS}/web/exec HTTP/1.1\r\nhost: kubernetes\r\nconnection: Upgrade\r\nupgrade: websocket\r\n\r\n\
@@ -118,31 +85,16 @@ async fn a_refused_upgrade_is_relayed_and_opens_no_tunnel() {
             "{answers}"
         );
     }
-    assert!(
-        cluster
-            .seen("")
-            .iter()
-            .all(|seen| seen.user.as_ref().unwrap().username == "alice")
-    );
+    assert!(cluster.seen("").iter().all(|seen| seen.user.as_ref().unwrap().username == "alice"));
 }
 
 #[tokio::test]
 async fn an_upgrade_is_resent_only_if_it_surely_did_not_run() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     cluster.a.once("/exec", Fault::RunThenClose);
-    let exec = client
-        .clone()
-        .protocol(Protocol::Http1)
-        .header("connection", "Upgrade");
-    let lost = exec
-        .header("upgrade", "websocket")
-        .get(&format!("{PODS}/web/exec"))
-        .await
-        .unwrap();
-    assert_eq!(
-        (lost.status.as_u16(), cluster.seen("/exec").len()),
-        (504, 1)
-    );
+    let exec = client.clone().protocol(Protocol::Http1).header("connection", "Upgrade");
+    let lost = exec.header("upgrade", "websocket").get(&format!("{PODS}/web/exec")).await.unwrap();
+    assert_eq!((lost.status.as_u16(), cluster.seen("/exec").len()), (504, 1));
 
     let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     cluster.a.kill();
@@ -159,15 +111,8 @@ async fn half_close_loses_no_byte(mode: Mode) {
         to.shutdown().await
     };
     let both = async { tokio::try_join!(send, from.read_to_end(&mut received)) };
-    wait::within("the echo ends", wait::DEADLINE, both)
-        .await
-        .unwrap();
-    assert!(
-        received == sent,
-        "{} of {} bytes",
-        received.len(),
-        sent.len()
-    );
+    wait::within("the echo ends", wait::DEADLINE, both).await.unwrap();
+    assert!(received == sent, "{} of {} bytes", received.len(), sent.len());
 }
 
 async fn a_tunnel_closes_when_its_apiserver_dies(mode: Mode) {
@@ -178,7 +123,5 @@ async fn a_tunnel_closes_when_its_apiserver_dies(mode: Mode) {
     let end = wait::within("the end", wait::DEADLINE, tunnel.read_u8()).await;
     assert!(end.is_err());
     // The client has not closed its side.
-    proxy
-        .wait_for_metric("apilane_backend_active", &[], 0.0)
-        .await;
+    proxy.wait_for_metric("apilane_backend_active", &[], 0.0).await;
 }

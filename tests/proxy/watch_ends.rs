@@ -22,20 +22,17 @@ async fn opaque_streams_are_relayed_untouched_and_end_cleanly() {
     let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     let bytes = &b"\xd9\xd9\xf7 no whole event"[..];
     let mut open = Vec::new();
-    for (content_type, encoding) in [
-        ("application/cbor-seq", None),
-        ("application/json", Some("gzip")),
-    ] {
+    for (content_type, encoding) in
+        [("application/cbor-seq", None), ("application/json", Some("gzip"))]
+    {
         let (mut answer, source) = Answer::stream(content_type);
         if let Some(encoding) = encoding {
             answer = answer.header("content-encoding", encoding);
         }
         cluster.a.once("watch=true", Fault::Answer(answer));
         source.send(bytes.into()).await.unwrap();
-        let mut response = client
-            .open(request(Method::GET, &cluster.watch_path(), ""))
-            .await
-            .unwrap();
+        let mut response =
+            client.open(request(Method::GET, &cluster.watch_path(), "")).await.unwrap();
         let frame = wait::within(content_type, wait::DEADLINE, response.frame()).await;
         assert_eq!(frame.unwrap().unwrap().into_data().unwrap(), bytes);
         open.push((response, source));
@@ -53,11 +50,7 @@ async fn aggregated_and_legacy_watches_end_cleanly_when_their_backend_hangs() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, IMPATIENT).await;
     let from = format!("resourceVersion={}", cluster.store.revision());
     let mut watches = [
-        Watch::open(
-            &client,
-            &format!("/apis/metrics.k8s.io/v1beta1/pods?watch=true&{from}"),
-        )
-        .await,
+        Watch::open(&client, &format!("/apis/metrics.k8s.io/v1beta1/pods?watch=true&{from}")).await,
         Watch::open(&client, &format!("/api/v1/watch/pods?{from}")).await,
     ];
     let revision = cluster.store.touch("pods", "web");
@@ -75,9 +68,7 @@ async fn a_watch_is_never_resumed_inside_its_initial_snapshot() {
     for query in [STREAMING_LIST, "watch=true"] {
         let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
         cluster.store.touch("pods", "second-by-name");
-        let first = cluster
-            .store
-            .write("pods", json!({ "metadata": { "name": "first-by-name" } }));
+        let first = cluster.store.write("pods", json!({ "metadata": { "name": "first-by-name" } }));
         let (answer, source) = Answer::stream("application/json");
         cluster.a.once("watch=true", Fault::Answer(answer));
         source
@@ -101,28 +92,18 @@ async fn with_no_backend_a_watch_ends_cleanly_but_not_so_soon_that_it_causes_a_r
     let mut over_http1 = cluster.watch(&client.protocol(Protocol::Http1)).await;
     cluster.kill_all();
     over_http2.expect_end().await;
-    assert!(
-        began.elapsed() >= Duration::from_secs(1),
-        "ended after {:?}",
-        began.elapsed()
-    );
+    assert!(began.elapsed() >= Duration::from_secs(1), "ended after {:?}", began.elapsed());
     over_http1.expect_end().await;
-    proxy
-        .wait_for_metric("apilane_watches_ended_total", &[], 2.0)
-        .await;
+    proxy.wait_for_metric("apilane_watches_ended_total", &[], 2.0).await;
 }
 
 #[tokio::test]
 async fn a_token_that_has_expired_ends_the_watch_cleanly() {
     let (mut cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
-    let mut watch = cluster
-        .watch(&cluster.anonymous(&proxy).token("token-bob"))
-        .await;
+    let mut watch = cluster.watch(&cluster.anonymous(&proxy).token("token-bob")).await;
     cluster.expect_alive(&mut watch).await;
     for server in cluster.all() {
-        server.always(PODS, || {
-            Fault::Answer(Answer::status(401, "Unauthorized", "Unauthorized"))
-        });
+        server.always(PODS, || Fault::Answer(Answer::status(401, "Unauthorized", "Unauthorized")));
     }
     cluster.a.kill();
     watch.expect_end().await;
@@ -132,9 +113,7 @@ async fn a_token_that_has_expired_ends_the_watch_cleanly() {
 async fn a_certificate_that_has_expired_earns_no_new_stream() {
     let (mut cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
     let end = SystemTime::now() + Duration::from_secs(3);
-    let client = cluster
-        .anonymous(&proxy)
-        .certificate(&cluster.pki.ca.client_until("bob", end));
+    let client = cluster.anonymous(&proxy).certificate(&cluster.pki.ca.client_until("bob", end));
     let mut watch = cluster.watch(&client).await;
     // Certificates count whole seconds, and their last one is valid.
     sleep(end.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_secs(1)).await;
@@ -156,13 +135,7 @@ async fn a_moved_watch_keeps_its_clients_deadline() {
     cluster.a.kill();
     cluster.expect_alive(&mut long).await;
     let moved = [cluster.b.seen("watch=true"), cluster.c.seen("watch=true")].concat();
-    let left: u32 = moved
-        .last()
-        .unwrap()
-        .query("timeoutSeconds")
-        .unwrap()
-        .parse()
-        .unwrap();
+    let left: u32 = moved.last().unwrap().query("timeoutSeconds").unwrap().parse().unwrap();
     assert!((250..300).contains(&left), "{left} s are left");
 }
 
@@ -171,14 +144,8 @@ async fn an_event_that_never_ends_is_not_buffered_without_limit() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     let (answer, source) = Answer::stream("application/json");
     cluster.a.once("watch=true", Fault::Answer(answer));
-    let mut response = client
-        .open(request(Method::GET, &cluster.watch_path(), ""))
-        .await
-        .unwrap();
-    source
-        .send(r#"{"type":"ADDED","object":{"data":""#.into())
-        .await
-        .unwrap();
+    let mut response = client.open(request(Method::GET, &cluster.watch_path(), "")).await.unwrap();
+    source.send(r#"{"type":"ADDED","object":{"data":""#.into()).await.unwrap();
 
     let flood = async {
         let mebibyte = bytes::Bytes::from(vec![b'x'; 1 << 20]);
@@ -202,27 +169,19 @@ async fn an_event_that_never_ends_is_not_buffered_without_limit() {
 #[tokio::test]
 async fn a_websocket_watch_does_not_outlast_its_clients_requests_on_a_slow_backend() {
     let (cluster, _proxy, client) = Cluster::behind(Mode::Http, IMPATIENT).await;
-    let switch = Answer::text(101, "")
-        .header("connection", "Upgrade")
-        .header("upgrade", "websocket");
+    let switch =
+        Answer::text(101, "").header("connection", "Upgrade").header("upgrade", "websocket");
     cluster.a.once("watch=true", Fault::Answer(switch));
     let upgrading = client
         .clone()
         .protocol(Protocol::Http1)
         .header("connection", "Upgrade")
         .header("upgrade", "websocket");
-    let response = upgrading
-        .open(request(Method::GET, &cluster.watch_path(), ""))
-        .await
-        .unwrap();
+    let response = upgrading.open(request(Method::GET, &cluster.watch_path(), "")).await.unwrap();
     let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
     expect_echo(&mut tunnel).await;
 
     cluster.a.set(|a| a.api_delay = Duration::from_secs(60));
     assert_ne!(served_by(&client).await, cluster.a.address());
-    assert!(
-        wait::within("the end", wait::DEADLINE, tunnel.read_u8())
-            .await
-            .is_err()
-    );
+    assert!(wait::within("the end", wait::DEADLINE, tunnel.read_u8()).await.is_err());
 }

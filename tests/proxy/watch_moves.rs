@@ -28,9 +28,7 @@ async fn every_form_of_watch_survives_goaway_and_an_exit_in_mid_event() {
     for protocol in [Protocol::Http2, Protocol::Http1] {
         for form in FORMS {
             watches.push(
-                cluster
-                    .watch(&client.clone().protocol(protocol).header("accept", form))
-                    .await,
+                cluster.watch(&client.clone().protocol(protocol).header("accept", form)).await,
             );
         }
     }
@@ -41,10 +39,7 @@ async fn every_form_of_watch_survives_goaway_and_an_exit_in_mid_event() {
 
     cluster.a.set(|a| a.tears_events = true);
     let torn = cluster.store.touch("pods", "torn");
-    wait::until("halves are out", async || {
-        cluster.a.torn_events() == watches.len()
-    })
-    .await;
+    wait::until("halves are out", async || cluster.a.torn_events() == watches.len()).await;
     cluster.a.shut_down(Shutdown::ClosePort);
     cluster.a.kill();
     let later = cluster.store.touch("pods", "later");
@@ -52,9 +47,7 @@ async fn every_form_of_watch_survives_goaway_and_an_exit_in_mid_event() {
         watch.expect(torn).await;
         watch.expect(later).await;
     }
-    proxy
-        .wait_for_metric("apilane_watches_resumed_total", &[], 8.0)
-        .await;
+    proxy.wait_for_metric("apilane_watches_resumed_total", &[], 8.0).await;
 }
 
 #[tokio::test]
@@ -95,18 +88,12 @@ async fn a_busy_watch_is_exact_through_a_rolling_crash() {
 #[tokio::test]
 async fn a_move_keeps_the_selectors_and_the_identity() {
     let (mut cluster, proxy, alice) = Cluster::behind(Mode::Http, &[]).await;
-    let bob = cluster
-        .anonymous(&proxy)
-        .token("token-bob")
-        .header("impersonate-user", "carol");
+    let bob = cluster.anonymous(&proxy).token("token-bob").header("impersonate-user", "carol");
     let path = format!(
         "{}&labelSelector=app%3Dweb&fieldSelector=spec.nodeName%3Dn1",
         cluster.watch_path()
     );
-    let mut watches = [
-        Watch::open(&alice, &path).await,
-        Watch::open(&bob, &path).await,
-    ];
+    let mut watches = [Watch::open(&alice, &path).await, Watch::open(&bob, &path).await];
     cluster.a.kill();
     let revision = cluster.store.touch("pods", "web");
     for watch in &mut watches {
@@ -119,10 +106,7 @@ async fn a_move_keeps_the_selectors_and_the_identity() {
     for first in first {
         let moved = moved.iter().find(|moved| moved.user == first.user).unwrap();
         assert_eq!(moved.peer, first.peer);
-        assert_eq!(
-            moved.header("impersonate-user"),
-            first.header("impersonate-user")
-        );
+        assert_eq!(moved.header("impersonate-user"), first.header("impersonate-user"));
         assert_eq!(moved.query("labelSelector"), Some("app%3Dweb"));
         assert_eq!(moved.query("fieldSelector"), Some("spec.nodeName%3Dn1"));
     }
@@ -133,11 +117,8 @@ async fn a_streaming_list_goes_on_after_its_snapshot_without_repeating_it() {
     for form in &FORMS[..2] {
         let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
         let [second, first] = ["b", "a"].map(|name| cluster.store.touch("pods", name));
-        let mut watch = Watch::open(
-            &client.header("accept", form),
-            &format!("{PODS}?{STREAMING_LIST}"),
-        )
-        .await;
+        let mut watch =
+            Watch::open(&client.header("accept", form), &format!("{PODS}?{STREAMING_LIST}")).await;
         watch.expect(first).await;
         watch.expect(second).await;
         assert_eq!(watch.event().await.kind, "BOOKMARK");
@@ -172,11 +153,8 @@ async fn a_watch_that_has_delivered_nothing_starts_over() {
 async fn a_bookmark_moves_the_cursor_and_reaches_only_a_client_that_asked() {
     let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
     let mut plain = cluster.watch(&client).await;
-    let mut asking = Watch::open(
-        &client,
-        &format!("{}&allowWatchBookmarks=true", cluster.watch_path()),
-    )
-    .await;
+    let mut asking =
+        Watch::open(&client, &format!("{}&allowWatchBookmarks=true", cluster.watch_path())).await;
     let seen = cluster.store.touch("pods", "web");
     plain.expect(seen).await;
     asking.expect(seen).await;
@@ -190,11 +168,7 @@ async fn a_bookmark_moves_the_cursor_and_reaches_only_a_client_that_asked() {
     let next = cluster.store.touch("pods", "web");
     plain.expect(next).await;
     asking.expect(next).await;
-    assert!(
-        !cluster
-            .seen(&format!("resourceVersion={progress}"))
-            .is_empty()
-    );
+    assert!(!cluster.seen(&format!("resourceVersion={progress}")).is_empty());
 }
 
 #[tokio::test]
@@ -207,9 +181,7 @@ async fn a_lagging_cache_repeats_nothing() {
     }
     cluster.expect_alive(&mut watch).await;
     cluster.a.kill();
-    proxy
-        .wait_for_metric("apilane_watches_resumed_total", &[], 1.0)
-        .await;
+    proxy.wait_for_metric("apilane_watches_resumed_total", &[], 1.0).await;
     for server in [&cluster.b, &cluster.c] {
         server.set(|server| server.cache_stuck_at = None);
     }

@@ -14,29 +14,17 @@ const WARM_UP: Duration = Duration::from_millis(150);
 const WINDOW: Duration = Duration::from_millis(600);
 
 pub async fn serial(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let load = Load {
-        document: &OBJECT,
-        connections: 1,
-        streams_each: 1,
-    };
+    let load = Load { document: &OBJECT, connections: 1, streams_each: 1 };
     for_both_users(subject, "CPU per 2 KiB GET, one at a time", load).await
 }
 
 pub async fn parallel(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let load = Load {
-        document: &OBJECT,
-        connections: 4,
-        streams_each: 16,
-    };
+    let load = Load { document: &OBJECT, connections: 4, streams_each: 16 };
     for_both_users(subject, "CPU per 2 KiB GET, 64 at a time", load).await
 }
 
 pub async fn list(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let load = Load {
-        document: &LIST,
-        connections: 2,
-        streams_each: 2,
-    };
+    let load = Load { document: &LIST, connections: 2, streams_each: 2 };
     let cost = load.cost(subject, &subject.rig.certificate).await?;
     Ok(vec![Figure::new("CPU per 1 MiB list (µs)", cost)])
 }
@@ -47,10 +35,7 @@ async fn for_both_users(
     load: Load,
 ) -> Result<Vec<Figure>, Error> {
     let mut figures = Vec::new();
-    for (name, user) in [
-        ("certificate", &subject.rig.certificate),
-        ("token", &subject.rig.token),
-    ] {
+    for (name, user) in [("certificate", &subject.rig.certificate), ("token", &subject.rig.token)] {
         let cost = load.cost(subject, user).await?;
         figures.push(Figure::new(format!("{line}, {name} (µs)"), cost));
     }

@@ -34,17 +34,11 @@ pub async fn measure(rig: &Rig, fronts: &[Front]) -> Vec<Rest> {
         mounted.push(rig.mount(front).await);
     }
     sleep(SETTLE).await;
-    let stopwatches: Vec<_> = mounted
-        .iter()
-        .map(|front| front.meter.stopwatch())
-        .collect();
+    let stopwatches: Vec<_> = mounted.iter().map(|front| front.meter.stopwatch()).collect();
     sleep(WINDOW).await;
-    let readings = mounted
-        .iter()
-        .zip(stopwatches)
-        .map(|(front, stopwatch)| Rest {
-            load: stopwatch.load(),
-            resident_kib: front.meter.resident_kib(),
-        });
+    let readings = mounted.iter().zip(stopwatches).map(|(front, stopwatch)| Rest {
+        load: stopwatch.load(),
+        resident_kib: front.meter.resident_kib(),
+    });
     readings.collect()
 }

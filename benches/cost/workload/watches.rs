@@ -40,10 +40,7 @@ pub async fn measure(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
     let mut figures = vec![Figure::new("CPU per 2 KiB watch event, JSON (µs)", cpu)];
     if subject.sees_requests {
         figures.push(Figure::new("Memory per idle watch (KiB)", idle));
-        figures.push(Figure::new(
-            "Memory per watch after bursts of events (KiB)",
-            memory_each(),
-        ));
+        figures.push(Figure::new("Memory per watch after bursts of events (KiB)", memory_each()));
     }
     Ok(figures)
 }

@@ -38,10 +38,7 @@ impl Prober {
                 Output::Canary(id) => self.lines[id.index()].canary.replace(shell.world.tick),
                 Output::Changed => None,
             };
-            assert_eq!(
-                earlier, None,
-                "a question was asked while the last was open"
-            );
+            assert_eq!(earlier, None, "a question was asked while the last was open");
         }
         for id in ids() {
             self.lines[id.index()].probe(id, shell);
@@ -53,12 +50,8 @@ impl Prober {
 impl Line {
     fn probe(&mut self, id: BackendId, shell: &mut Shell) {
         let (server, tick) = (shell.world.server(id), shell.world.tick);
-        let (condition, process, version, since) = (
-            server.condition,
-            server.process,
-            server.version,
-            server.since,
-        );
+        let (condition, process, version, since) =
+            (server.condition, server.process, server.version, server.since);
         if self
             .connected
             .take_if(|known| *known != process || condition == Condition::Stopping)

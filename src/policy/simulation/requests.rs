@@ -80,9 +80,8 @@ impl Requests {
             self.failures += u32::from(failed && !request.outdated);
             self.failed_reads += u32::from(failed && request.replay == Replay::Safe);
             if request.replay != Replay::Never {
-                self.slowest_repeatable = self
-                    .slowest_repeatable
-                    .max(shell.world.tick - request.began);
+                self.slowest_repeatable =
+                    self.slowest_repeatable.max(shell.world.tick - request.began);
             }
             false
         });
@@ -105,11 +104,7 @@ impl Request {
 
     fn check(&self, told: &Told) {
         // A copy that we stop waiting for can still run.
-        let may_yet_run = self
-            .copies
-            .iter()
-            .filter(|copy| copy.answer.is_none())
-            .count() as u32;
+        let may_yet_run = self.copies.iter().filter(|copy| copy.answer.is_none()).count() as u32;
         let most = self.applied + may_yet_run;
         match (self.replay, told) {
             (Replay::Safe, _) => {}
@@ -138,10 +133,7 @@ impl Request {
         {
             return Some(self.failure());
         }
-        let need = Need {
-            avoided: self.attempts.failed,
-            ..shell.need
-        };
+        let need = Need { avoided: self.attempts.failed, ..shell.need };
         let id = match (&self.copies[..], shell.fleet.pick(&need)) {
             ([], Some(id)) => id,
             ([], None) if shell.fleet.outage_left(&need).is_zero() => return Some(self.failure()),
@@ -150,10 +142,7 @@ impl Request {
                     let server = shell.world.server(id);
                     server.condition == Condition::Gone && tick - server.since > ticks(10_500)
                 };
-                assert!(
-                    !ids().into_iter().all(long_gone),
-                    "a dead cluster hangs a client"
-                );
+                assert!(!ids().into_iter().all(long_gone), "a dead cluster hangs a client");
                 return None;
             }
             _ if !self.attempts.can_hedge() => return None,
@@ -179,27 +168,19 @@ impl Request {
         );
         let server = shell.world.server(id);
         let (observation, loss) = match (server.condition, server.process) {
-            (Condition::Gone, _) => (
-                Some(Observation::Unreachable(Unreachable::Refused)),
-                Loss::Unsent,
-            ),
+            (Condition::Gone, _) => {
+                (Some(Observation::Unreachable(Unreachable::Refused)), Loss::Unsent)
+            }
             (Condition::Stopping, _) => (Some(Observation::SaidStopping), Loss::Unsent),
             (Condition::Up, _) if shell.world.rng.u8(..50) == 0 => (None, Loss::Superseded),
             (_, process) => {
                 shell.fleet.traffic(id).connections(1);
                 let ticket = Some(shell.fleet.traffic(id).begin_wait());
-                self.copies.push(Sent {
-                    id,
-                    process,
-                    ticket,
-                    answer: None,
-                });
+                self.copies.push(Sent { id, process, ticket, answer: None });
                 return Next::Wait;
             }
         };
-        observation
-            .into_iter()
-            .for_each(|observation| shell.observe(id, observation));
+        observation.into_iter().for_each(|observation| shell.observe(id, observation));
         self.attempts.lost(id, loss, budget, shell.now)
     }
 
@@ -209,12 +190,7 @@ impl Request {
         shell: &mut Shell,
         budget: &mut Budget,
     ) -> Result<Next, Told> {
-        let Sent {
-            id,
-            process,
-            answer,
-            ..
-        } = self.copies[index];
+        let Sent { id, process, answer, .. } = self.copies[index];
         let died = shell.world.server(id).process != process;
         if died || shell.fleet.standing(id).gone {
             // If it was only cut off, it may run later; take it that it does.
@@ -249,11 +225,7 @@ impl Request {
     }
 
     fn failure(&self) -> Told {
-        if self.attempts.in_doubt() {
-            Told::Unknown
-        } else {
-            Told::DidNotRun
-        }
+        if self.attempts.in_doubt() { Told::Unknown } else { Told::DidNotRun }
     }
 }
 

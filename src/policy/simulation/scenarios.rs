@@ -20,10 +20,7 @@ impl Simulation {
     }
 
     fn new_client_goes_to(&self, floor: Floor) -> Option<BackendId> {
-        self.shell.fleet.pick(&Need {
-            floor,
-            ..Need::default()
-        })
+        self.shell.fleet.pick(&Need { floor, ..Need::default() })
     }
 
     fn milliseconds_until(&mut self, done: impl Fn(&Self) -> bool) -> u32 {
@@ -74,10 +71,7 @@ fn a_freeze_is_noticed_with_no_request_waiting() {
     let (mut simulation, [local, ..]) = (Simulation::with_defaults(), ids());
     simulation.requests.paused = true;
     simulation.run(ticks(2000));
-    simulation
-        .shell
-        .world
-        .afflict(local, Condition::Frozen, LONG);
+    simulation.shell.world.afflict(local, Condition::Frozen, LONG);
     assert!(simulation.milliseconds_until(|it| it.watcher.resumed == 1) <= 2500);
 }
 
@@ -85,10 +79,7 @@ fn a_freeze_is_noticed_with_no_request_waiting() {
 fn a_refused_dial_cuts_nothing_while_connections_live() {
     let (mut simulation, [local, ..]) = (Simulation::with_defaults(), ids());
     simulation.shell.fleet.traffic(local).connections(1);
-    simulation
-        .shell
-        .world
-        .afflict(local, Condition::Stopping, LONG);
+    simulation.shell.world.afflict(local, Condition::Stopping, LONG);
     assert!(simulation.milliseconds_until(|it| it.state(local) == State::Draining) <= 100);
     assert_eq!(
         simulation.milliseconds_until(|it| it.shell.fleet.standing(local).condemned),
@@ -103,16 +94,11 @@ fn a_lost_probe_connection_is_no_restart_while_clients_connections_live() {
     let (mut simulation, [local, ..]) = (Simulation::with_defaults(), ids());
     simulation.shell.fleet.traffic(local).connections(1);
     simulation.shell.world.probes_refused_until = LONG;
-    simulation
-        .shell
-        .observe(local, Observation::ProbeConnectionLost);
+    simulation.shell.observe(local, Observation::ProbeConnectionLost);
     for _ in 0..ticks(2000) {
         simulation.step();
         assert_eq!(
-            (
-                simulation.state(local),
-                simulation.shell.fleet.standing(local).life
-            ),
+            (simulation.state(local), simulation.shell.fleet.standing(local).life),
             (State::Ready, 1)
         );
     }
@@ -122,9 +108,7 @@ fn a_lost_probe_connection_is_no_restart_while_clients_connections_live() {
 fn time_in_which_the_proxy_did_not_run_is_held_against_nobody() {
     let mut simulation = Simulation::with_defaults();
     // Questions are open when the proxy stops, and it has yet to read the answers when it wakes.
-    ids()
-        .into_iter()
-        .for_each(|id| simulation.shell.world.afflict(id, Condition::Frozen, LONG));
+    ids().into_iter().for_each(|id| simulation.shell.world.afflict(id, Condition::Frozen, LONG));
     simulation.run(ticks(1500));
     simulation.shell.now += Duration::from_secs(60);
     simulation.step();
@@ -134,9 +118,7 @@ fn time_in_which_the_proxy_did_not_run_is_held_against_nobody() {
 #[test]
 fn requests_wait_through_the_first_ten_seconds_of_an_outage_and_no_longer() {
     let mut simulation = Simulation::with_defaults();
-    ids()
-        .into_iter()
-        .for_each(|id| simulation.shell.world.afflict(id, Condition::Gone, LONG));
+    ids().into_iter().for_each(|id| simulation.shell.world.afflict(id, Condition::Gone, LONG));
     let waited = simulation.milliseconds_until(|it| it.requests.failed_reads > 0);
     assert!((10_000..10_500).contains(&waited), "{waited} ms");
     simulation.run(ticks(2000));
@@ -145,9 +127,7 @@ fn requests_wait_through_the_first_ten_seconds_of_an_outage_and_no_longer() {
 #[test]
 fn nobody_is_suspect_while_all_are_equally_slow() {
     let mut simulation = Simulation::with_defaults();
-    ids()
-        .into_iter()
-        .for_each(|id| simulation.shell.world.afflict(id, Condition::Slow, LONG));
+    ids().into_iter().for_each(|id| simulation.shell.world.afflict(id, Condition::Slow, LONG));
     simulation.run(ticks(10_000));
     assert_eq!(ids().map(|id| simulation.state(id)), [State::Ready; 3]);
 }
@@ -165,9 +145,7 @@ fn each_flap_keeps_a_backend_out_for_longer() {
 #[test]
 fn the_only_ready_backend_is_used_at_once() {
     let (mut simulation, [local, b, c]) = (Simulation::with_defaults(), ids());
-    [b, c]
-        .into_iter()
-        .for_each(|id| simulation.shell.world.afflict(id, Condition::Gone, LONG));
+    [b, c].into_iter().for_each(|id| simulation.shell.world.afflict(id, Condition::Gone, LONG));
     simulation.restart(local, 34);
     assert!(simulation.milliseconds_until(|it| it.state(local) == State::Ready) <= 350);
 }
@@ -183,46 +161,29 @@ fn work_returns_to_the_local_backend_after_a_minute_but_watches_stay() {
         60_000
     );
     simulation.run(ticks(5000));
-    assert_eq!(
-        (simulation.watcher.resumed, simulation.watcher.ended),
-        (1, 0)
-    );
+    assert_eq!((simulation.watcher.resumed, simulation.watcher.ended), (1, 0));
 }
 
 #[test]
 fn one_hiccup_is_forgiven_but_not_a_second() {
     let (mut simulation, [local, ..]) = (Simulation::with_defaults(), ids());
     for forgiven in [true, false] {
-        simulation
-            .shell
-            .world
-            .afflict(local, Condition::Frozen, LONG);
+        simulation.shell.world.afflict(local, Condition::Frozen, LONG);
         simulation.milliseconds_until(|it| it.state(local) == State::Suspect);
         simulation.shell.world.server_mut(local).condition = Condition::Up;
         simulation.run(ticks(1000));
         assert_eq!(simulation.state(local) == State::Ready, forgiven);
         assert_ne!(simulation.new_client_goes_to(Floor::None), Some(local));
         simulation.run(ticks(6000));
-        assert_eq!(
-            simulation.new_client_goes_to(Floor::None) == Some(local),
-            forgiven
-        );
+        assert_eq!(simulation.new_client_goes_to(Floor::None) == Some(local), forgiven);
     }
 }
 
 #[test]
 fn the_floor_in_tcp_mode_follows_the_local_backend_and_outlives_it() {
     for (skew, last_resort) in [(Skew::Strict, false), (Skew::AllowOlder, true)] {
-        let (mut simulation, [local, b, c]) = (
-            Simulation::new(
-                1,
-                Settings {
-                    skew,
-                    ..Settings::default()
-                },
-            ),
-            ids(),
-        );
+        let (mut simulation, [local, b, c]) =
+            (Simulation::new(1, Settings { skew, ..Settings::default() }), ids());
         simulation.restart(c, 35);
         simulation.restart(local, 35);
         simulation.run(ticks(4000));
@@ -231,15 +192,10 @@ fn the_floor_in_tcp_mode_follows_the_local_backend_and_outlives_it() {
         assert_eq!(simulation.new_client_goes_to(Floor::Node), Some(c));
         simulation.shell.world.afflict(c, Condition::Gone, LONG);
         simulation.run(ticks(200));
-        assert_eq!(
-            simulation.new_client_goes_to(Floor::Node),
-            last_resort.then_some(b)
-        );
+        assert_eq!(simulation.new_client_goes_to(Floor::Node), last_resort.then_some(b));
         assert_eq!(simulation.new_client_goes_to(Floor::None), Some(b));
 
-        simulation
-            .shell
-            .observe(local, Observation::Version(Some(Minor(34))));
+        simulation.shell.observe(local, Observation::Version(Some(Minor(34))));
         assert_eq!(simulation.new_client_goes_to(Floor::Node), Some(b));
     }
 }
@@ -248,15 +204,9 @@ fn the_floor_in_tcp_mode_follows_the_local_backend_and_outlives_it() {
 fn at_rest_each_backend_gets_one_probe_a_second_or_a_quarter_of_that_from_a_worker() {
     for (is_local, expected) in [(true, 150..=180), (false, 36..=45)] {
         let mut simulation = Simulation::with_defaults();
-        simulation
-            .shell
-            .observe(ids()[0], Observation::Local(is_local));
+        simulation.shell.observe(ids()[0], Observation::Local(is_local));
         simulation.prober.probes = 0;
         simulation.run(ticks(60_000));
-        assert!(
-            expected.contains(&simulation.prober.probes),
-            "{}",
-            simulation.prober.probes
-        );
+        assert!(expected.contains(&simulation.prober.probes), "{}", simulation.prober.probes);
     }
 }

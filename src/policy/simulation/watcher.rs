@@ -56,10 +56,7 @@ impl Watch {
     fn new(shell: &mut Shell) -> Self {
         let revision = shell.world.revision;
         let (query, snapshot) = match shell.world.rng.u8(..3) {
-            0 => (
-                format!("watch=1&resourceVersion={revision}"),
-                Some(VecDeque::new()),
-            ),
+            0 => (format!("watch=1&resourceVersion={revision}"), Some(VecDeque::new())),
             1 => ("watch=1".to_owned(), None),
             _ => (
                 format!(
@@ -69,14 +66,7 @@ impl Watch {
             ),
         };
         let resume = Resume::new(&query, "", false, shell.now);
-        Self {
-            query,
-            resume,
-            stream: None,
-            snapshot,
-            seen: revision,
-            left_behind: 0,
-        }
+        Self { query, resume, stream: None, snapshot, seen: revision, left_behind: 0 }
     }
 
     /// `None` when it ends.
@@ -88,10 +78,8 @@ impl Watch {
         {
             self.resume.survives_end(false, shell.now).then_some(())?;
         }
-        let pressure = self
-            .stream
-            .as_ref()
-            .map(|stream| shell.fleet.pressure_on(stream.id, &shell.need));
+        let pressure =
+            self.stream.as_ref().map(|stream| shell.fleet.pressure_on(stream.id, &shell.need));
         if pressure == Some(Pressure::Expel) {
             self.stream = None;
         }
@@ -112,14 +100,8 @@ impl Watch {
     /// `Ok(None)` while it has to wait.
     fn open(&mut self, shell: &mut Shell) -> Result<Option<Stream>, ()> {
         let query = self.resume.next_query(&self.query, shell.now).ok_or(())?;
-        let excluded = self
-            .resume
-            .refused()
-            .union(shell.fleet.shunned_by(&shell.need));
-        let Some(id) = shell.fleet.pick(&Need {
-            excluded,
-            ..shell.need
-        }) else {
+        let excluded = self.resume.refused().union(shell.fleet.shunned_by(&shell.need));
+        let Some(id) = shell.fleet.pick(&Need { excluded, ..shell.need }) else {
             let hopeless =
                 !self.resume.refused().is_empty() || shell.fleet.outage_left(&shell.need).is_zero();
             return if hopeless { Err(()) } else { Ok(None) };
@@ -154,16 +136,14 @@ impl Watch {
     }
 
     fn check_it_follows_requests(&mut self, shell: &Shell) {
-        let behind = self
-            .stream
-            .as_ref()
-            .zip(shell.fleet.pick(&shell.need))
-            .is_some_and(|(stream, requests)| {
+        let behind = self.stream.as_ref().zip(shell.fleet.pick(&shell.need)).is_some_and(
+            |(stream, requests)| {
                 let kept_alive = shell.world.server(requests).condition == Condition::Up
                     && !shell.world.etcd_stall.contains(&shell.world.tick)
                     && shell.fleet.health(requests).is_healthy();
                 kept_alive && !shell.fleet.health(stream.id).is_healthy()
-            });
+            },
+        );
         self.left_behind = if behind { self.left_behind + 1 } else { 0 };
         assert!(
             self.left_behind <= ticks(2000),
@@ -172,36 +152,28 @@ impl Watch {
     }
 
     fn read(&mut self, shell: &mut Shell) {
-        let Some(stream) = self
-            .stream
-            .as_mut()
-            .filter(|stream| shell.world.works(stream.id))
+        let Some(stream) = self.stream.as_mut().filter(|stream| shell.world.works(stream.id))
         else {
             return;
         };
         let (objects, sent) = &mut stream.snapshot;
-        let first = shell
-            .world
-            .changes
-            .partition_point(|&change| change <= stream.after);
+        let first = shell.world.changes.partition_point(|&change| change <= stream.after);
         let event = match (objects.get(*sent), shell.world.changes.get(first)) {
             _ if stream.expired => Event::Error { code: 410 },
             (Some(&object), _) => {
                 *sent += 1;
                 Event::Added(version(object))
             }
-            _ if std::mem::take(&mut stream.marks) => Event::Bookmark {
-                version: version(stream.after),
-                ends_snapshot: true,
-            },
+            _ if std::mem::take(&mut stream.marks) => {
+                Event::Bookmark { version: version(stream.after), ends_snapshot: true }
+            }
             (None, Some(&change)) => {
                 stream.after = change;
                 Event::Modified(version(change))
             }
-            _ if stream.bookmarks && shell.world.rng.u8(..20) == 0 => Event::Bookmark {
-                version: version(shell.world.revision),
-                ends_snapshot: false,
-            },
+            _ if stream.bookmarks && shell.world.rng.u8(..20) == 0 => {
+                Event::Bookmark { version: version(shell.world.revision), ends_snapshot: false }
+            }
             _ => return,
         };
         match (self.resume.handle(event), event) {
@@ -217,22 +189,14 @@ impl Watch {
                     self.seen = stream.after;
                     stream.snapshot.0.iter().copied().collect()
                 });
-                assert_eq!(
-                    expected.pop_front(),
-                    Some(object.get()),
-                    "a snapshot was spliced"
-                );
+                assert_eq!(expected.pop_front(), Some(object.get()), "a snapshot was spliced");
             }
             (Handling::Deliver, Event::Modified(change)) => {
                 assert!(
                     self.snapshot.as_ref().is_some_and(VecDeque::is_empty),
                     "a snapshot was cut short"
                 );
-                let next = shell
-                    .world
-                    .changes
-                    .iter()
-                    .find(|&&change| change > self.seen);
+                let next = shell.world.changes.iter().find(|&&change| change > self.seen);
                 assert_eq!(Some(&change.get()), next, "an event was lost or repeated");
                 self.seen = change.get();
             }

@@ -89,17 +89,13 @@ impl World {
 
     /// Whether a call that needs etcd can finish now.
     pub fn works(&self, id: BackendId) -> bool {
-        matches!(
-            self.server(id).condition,
-            Condition::Up | Condition::Stopping
-        ) && !self.etcd_stall.contains(&self.tick)
+        matches!(self.server(id).condition, Condition::Up | Condition::Stopping)
+            && !self.etcd_stall.contains(&self.tick)
             && self.tick.is_multiple_of(self.etcd_period)
     }
 
     pub fn is_whole(&self) -> bool {
-        self.servers
-            .iter()
-            .all(|server| server.condition == Condition::Up)
+        self.servers.iter().all(|server| server.condition == Condition::Up)
     }
 
     /// Only a crash can befall a server that is not up.

@@ -27,13 +27,7 @@ pub const UNFIT_FOR_HEADERS: [(&str, &[&str]); 5] = [
 pub type Row = (&'static str, Seen, Credential);
 
 pub fn table(pki: &Pki) -> Vec<Row> {
-    [
-        subjects(&pki.ca),
-        usages(&pki.ca),
-        keys(&pki.ca),
-        chains(pki),
-    ]
-    .concat()
+    [subjects(&pki.ca), usages(&pki.ca), keys(&pki.ca), chains(pki)].concat()
 }
 
 #[rustfmt::skip]

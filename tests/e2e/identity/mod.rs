@@ -94,26 +94,14 @@ pub async fn tokens_and_impersonation_mean_the_same(cluster: &mut Cluster) {
     // What each is taken for with a good token, a bad one, and none.
     for (name, certificate, outcomes) in [
         ("good", Some(&alice), [User("alice"); 3]),
-        (
-            "bad",
-            Some(&stranger),
-            [ACCOUNT, Unauthorized, Unauthorized],
-        ),
-        (
-            "nameless",
-            Some(&nameless),
-            [ACCOUNT, Unauthorized, Unauthorized],
-        ),
+        ("bad", Some(&stranger), [ACCOUNT, Unauthorized, Unauthorized]),
+        ("nameless", Some(&nameless), [ACCOUNT, Unauthorized, Unauthorized]),
         ("no", None, [ACCOUNT, Unauthorized, Anonymous]),
     ] {
         let tokens = [("good", good), ("bad", bad), ("no", None)];
         for ((token_name, token), seen) in tokens.into_iter().zip(outcomes) {
             let case = format!("{name} certificate, {token_name} token");
-            let caller = Caller {
-                certificate,
-                token,
-                headers: &[],
-            };
+            let caller = Caller { certificate, token, headers: &[] };
             comparison.same(&case, seen, caller).await;
         }
     }
@@ -121,26 +109,13 @@ pub async fn tokens_and_impersonation_mean_the_same(cluster: &mut Cluster) {
     let bob = "Impersonate-User: bob";
     for headers in [
         &[bob][..],
-        &[
-            bob,
-            "Impersonate-Group: b",
-            "impersonate-group: a,c",
-            "Impersonate-Uid: 7",
-        ],
-        &[
-            bob,
-            "Impersonate-Extra-example.com%2Fkey: 1",
-            "Impersonate-Extra-example.com%2Fkey: 2",
-        ],
+        &[bob, "Impersonate-Group: b", "impersonate-group: a,c", "Impersonate-Uid: 7"],
+        &[bob, "Impersonate-Extra-example.com%2Fkey: 1", "Impersonate-Extra-example.com%2Fkey: 2"],
         // Were it dropped as hop-by-hop, the request would run with the administrator's rights.
         &[bob, "Connection: Impersonate-User"],
     ] {
         for (name, seen, caller) in [
-            (
-                "administrator",
-                User("bob"),
-                Caller::certificate(&cluster.admin),
-            ),
+            ("administrator", User("bob"), Caller::certificate(&cluster.admin)),
             ("user", Forbidden, Caller::certificate(&alice)),
             ("token", Forbidden, Caller::token(&token)),
         ] {
@@ -168,18 +143,13 @@ pub async fn known_differences_fail_safe(cluster: &mut Cluster) {
         assert_eq!(user.as_object_mut().unwrap().remove("uid").unwrap(), "1234");
     };
     let caller = Caller::certificate(&with_uid);
-    comparison
-        .differs("UID", User("alice"), caller, lose_uid)
-        .await;
+    comparison.differs("UID", User("alice"), caller, lose_uid).await;
 
     for (user, groups) in certificates::UNFIT_FOR_HEADERS {
         let credential = cluster.pki.ca.client(user, groups);
         // Falling back to the token would be another user than the direct one.
         for token in [None, Some(token.as_str())] {
-            let caller = Caller {
-                token,
-                ..Caller::certificate(&credential)
-            };
+            let caller = Caller { token, ..Caller::certificate(&credential) };
             let case = format!("{user:?} in {groups:?}");
             comparison.refused(&case, User(user), caller).await;
         }
@@ -187,9 +157,7 @@ pub async fn known_differences_fail_safe(cluster: &mut Cluster) {
 
     let other_proxy = cluster.pki.front_proxy_ca.client("front-proxy-client", &[]);
     let caller = Caller::certificate(&other_proxy).headers(&["X-Remote-User: root"]);
-    comparison
-        .refused("another front proxy", User("root"), caller)
-        .await;
+    comparison.refused("another front proxy", User("root"), caller).await;
     comparison.conclude();
 }
 
@@ -229,9 +197,7 @@ pub async fn unknown_header_names_hold_back_certificates_only(cluster: &mut Clus
 async fn compare_certificates(cluster: &Cluster, front: &Front) {
     let mut comparison = Comparison::new(cluster, front);
     for (case, seen, credential) in certificates::table(&cluster.pki) {
-        comparison
-            .same(case, seen, Caller::certificate(&credential))
-            .await;
+        comparison.same(case, seen, Caller::certificate(&credential)).await;
     }
     comparison.conclude();
 }
@@ -260,9 +226,7 @@ async fn compare_with_unusual_names(cluster: &Cluster, front: &Front) {
     let has_uid = |user: &mut serde_json::Value| assert_eq!(user["uid"], "1234");
     let mut comparison = Comparison::new(cluster, front);
     let caller = Caller::certificate(&with_uid);
-    comparison
-        .differs("UID", User("alice"), caller, has_uid)
-        .await;
+    comparison.differs("UID", User("alice"), caller, has_uid).await;
     comparison.conclude();
 }
 
@@ -272,12 +236,8 @@ async fn assert_holds_back_certificates_only(cluster: &Cluster, front: &Front) {
         front.wait_ready(node).await;
     }
     let mut comparison = Comparison::new(cluster, front);
-    comparison
-        .same("token", ACCOUNT, Caller::token(&token))
-        .await;
-    comparison
-        .same("nothing", Anonymous, Caller::default())
-        .await;
+    comparison.same("token", ACCOUNT, Caller::token(&token)).await;
+    comparison.same("nothing", Anonymous, Caller::default()).await;
     comparison.conclude();
 
     let remedy = "requestheader";
@@ -297,8 +257,6 @@ async fn token(cluster: &Cluster) -> String {
     let accounts = "/api/v1/namespaces/default/serviceaccounts";
     api.ensure(accounts, "robot").await;
     let request = json!({"spec": {}});
-    let issued = api
-        .create(&format!("{accounts}/robot/token"), request)
-        .await;
+    let issued = api.create(&format!("{accounts}/robot/token"), request).await;
     text(&issued["status"]["token"]).to_owned()
 }

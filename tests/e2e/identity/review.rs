@@ -46,18 +46,12 @@ pub struct Caller<'a> {
 impl<'a> Caller<'a> {
     pub fn certificate(credential: &'a Credential) -> Self {
         let certificate = Some(credential);
-        Self {
-            certificate,
-            ..Self::default()
-        }
+        Self { certificate, ..Self::default() }
     }
 
     pub fn token(token: &'a str) -> Self {
         let token = Some(token);
-        Self {
-            token,
-            ..Self::default()
-        }
+        Self { token, ..Self::default() }
     }
 
     pub fn headers(self, headers: &'a [&'a str]) -> Self {
@@ -70,9 +64,7 @@ impl<'a> Caller<'a> {
         if let Some(credential) = self.certificate {
             client = client.certificate(credential);
         }
-        let token = self
-            .token
-            .map(|token| format!("Authorization: Bearer {token}"));
+        let token = self.token.map(|token| format!("Authorization: Bearer {token}"));
         let lines = [self.headers, token.as_deref().as_slice()].concat();
         let answer = wait::within("a review", wait::DEADLINE, async {
             match protocol {
@@ -94,11 +86,7 @@ impl<'a> Caller<'a> {
     /// HTTP/2 has no `Connection` header.
     fn protocols(&self) -> Vec<Protocol> {
         let mut protocols = vec![Protocol::Http1, Protocol::Http1WithoutAlpn];
-        if !self
-            .headers
-            .iter()
-            .any(|line| line.starts_with("Connection"))
-        {
+        if !self.headers.iter().any(|line| line.starts_with("Connection")) {
             protocols.push(Protocol::Http2);
         }
         protocols
@@ -115,11 +103,7 @@ pub struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub fn new(cluster: &'a Cluster, front: &'a Front) -> Self {
         let differences = Vec::new();
-        Self {
-            cluster,
-            front,
-            differences,
-        }
+        Self { cluster, front, differences }
     }
 
     pub async fn same(&mut self, case: &str, seen: Seen, caller: Caller<'_>) {
@@ -129,8 +113,7 @@ impl<'a> Comparison<'a> {
     /// Expects apilane's 401 where a direct connection is let in.
     pub async fn refused(&mut self, case: &str, seen: Seen, caller: Caller<'_>) {
         let refusal = json!({"code": 401, "reason": "Unauthorized"});
-        self.differs(case, seen, caller, |answer| *answer = refusal.clone())
-            .await;
+        self.differs(case, seen, caller, |answer| *answer = refusal.clone()).await;
     }
 
     /// Expects the direct answer as `difference` changes it.
@@ -149,9 +132,7 @@ impl<'a> Comparison<'a> {
                 self.differences.push(surprise);
             }
             difference(&mut expected);
-            let proxied = caller
-                .ask(self.cluster, self.front.address(), protocol)
-                .await;
+            let proxied = caller.ask(self.cluster, self.front.address(), protocol).await;
             if proxied != expected {
                 let difference = format!("{context}:\n  want {expected}\n  got  {proxied}");
                 self.differences.push(difference);
@@ -160,11 +141,7 @@ impl<'a> Comparison<'a> {
     }
 
     pub fn conclude(self) {
-        assert!(
-            self.differences.is_empty(),
-            "\n{}",
-            self.differences.join("\n")
-        );
+        assert!(self.differences.is_empty(), "\n{}", self.differences.join("\n"));
     }
 }
 
@@ -190,10 +167,7 @@ async fn over_http1(client: Client, lines: &[&str]) -> Result<Value, Error> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await? > 0 {}
     let head = head.to_lowercase();
-    let length = match head
-        .lines()
-        .find_map(|line| line.strip_prefix("content-length: "))
-    {
+    let length = match head.lines().find_map(|line| line.strip_prefix("content-length: ")) {
         Some(length) => length.parse()?,
         // An answer this small is one chunk.
         None => {

@@ -46,8 +46,7 @@ impl Api {
     pub async fn namespace(&self, name: &str) -> String {
         self.create("/api/v1/namespaces", named(name)).await;
         let path = format!("/api/v1/namespaces/{name}");
-        self.ensure(&format!("{path}/serviceaccounts"), "default")
-            .await;
+        self.ensure(&format!("{path}/serviceaccounts"), "default").await;
         path
     }
 
@@ -96,10 +95,7 @@ pub async fn wait_for_status_everywhere(cluster: &Cluster, path: &str, status: u
     for node in NODES {
         let client = cluster.client(APISERVERS[node]);
         let what = format!("apiserver {node} answers {path} with {status}");
-        wait::until(&what, async || {
-            client.get(path).await.unwrap().status == status
-        })
-        .await;
+        wait::until(&what, async || client.get(path).await.unwrap().status == status).await;
     }
 }
 
@@ -113,9 +109,7 @@ pub fn custom_object(kind: &str, name: &str, size: usize) -> Value {
 
 #[track_caller]
 pub fn text(value: &Value) -> &str {
-    value
-        .as_str()
-        .unwrap_or_else(|| panic!("no string: {value}"))
+    value.as_str().unwrap_or_else(|| panic!("no string: {value}"))
 }
 
 async fn succeed(

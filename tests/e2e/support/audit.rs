@@ -43,9 +43,7 @@ impl Mark {
     pub fn requests_since(&self, cluster: &Cluster) -> Vec<Record> {
         let logs = NODES.map(|node| whole_lines(cluster, node).split_off(self.0[node]));
         let lines = logs.iter().flat_map(|log| log.lines());
-        lines
-            .map(|line| serde_json::from_str(line).unwrap())
-            .collect()
+        lines.map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 }
 

@@ -37,11 +37,7 @@ impl Components {
             cluster.kubeconfig(front.address(), &user)
         });
         let processes = [0, 1].map(|which| spawn(cluster, which, &pair, &kubeconfigs[which]));
-        let components = Self {
-            processes,
-            pair,
-            kubeconfigs,
-        };
+        let components = Self { processes, pair, kubeconfigs };
         wait::some("both lead", START_LIMIT, async || {
             (components.leases(&api).await.len() == 2).then_some(())
         })
@@ -98,10 +94,7 @@ impl Components {
     async fn leases(&self, api: &Api) -> Vec<Value> {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{}", self.pair);
         let leases = api.items(&format!("{path}/leases")).await;
-        leases
-            .into_iter()
-            .map(|mut lease| lease["spec"].take())
-            .collect()
+        leases.into_iter().map(|mut lease| lease["spec"].take()).collect()
     }
 }
 

@@ -42,10 +42,7 @@ impl Front {
 
     /// With default settings, once every backend is ready.
     pub async fn start(cluster: &Cluster, route: Route) -> Self {
-        Self::launch(cluster, route, "", &[])
-            .await
-            .serving(&NODES)
-            .await
+        Self::launch(cluster, route, "", &[]).await.serving(&NODES).await
     }
 
     /// Returns as soon as it listens.

@@ -104,7 +104,5 @@ pub async fn wait_for_output(process: &Process, text: &str) {
 
 fn without_http1_notice(text: &str) -> String {
     let lines = text.split_inclusive('\n');
-    lines
-        .filter(|line| !line.contains("HTTP2 has been explicitly disabled"))
-        .collect()
+    lines.filter(|line| !line.contains("HTTP2 has been explicitly disabled")).collect()
 }

@@ -82,10 +82,8 @@ async fn register(cluster: &Cluster, name: &str, port: u16) {
 fn upgrade(request: Request<Incoming>) -> http::response::Builder {
     let forwards = request.uri().path().starts_with("/portForward/");
     tokio::spawn(async move {
-        let spdy = Spdy {
-            socket: TokioIo::new(hyper::upgrade::on(request).await?),
-            has_replied: false,
-        };
+        let spdy =
+            Spdy { socket: TokioIo::new(hyper::upgrade::on(request).await?), has_replied: false };
         match forwards {
             true => echo_ports(spdy).await,
             false => echo_input(spdy).await,

@@ -78,10 +78,7 @@ impl Client {
     /// The same client on connections of its own.
     pub fn reconnected(&self) -> Self {
         let pool = Arc::default();
-        Self {
-            pool,
-            ..self.clone()
-        }
+        Self { pool, ..self.clone() }
     }
 
     /// How many connections it has opened.
@@ -94,13 +91,11 @@ impl Client {
     }
 
     pub async fn post(&self, path: &str, body: &Value) -> Result<Response, Error> {
-        self.send(request(Method::POST, path, body.to_string()))
-            .await
+        self.send(request(Method::POST, path, body.to_string())).await
     }
 
     pub async fn put(&self, path: &str, body: &Value) -> Result<Response, Error> {
-        self.send(request(Method::PUT, path, body.to_string()))
-            .await
+        self.send(request(Method::PUT, path, body.to_string())).await
     }
 
     /// Reads the whole answer.

@@ -18,25 +18,13 @@ pub(crate) fn encode_event(kind: &str, object: &Value) -> Vec<u8> {
         let mut meta = field(1, &text(&metadata["name"]));
         meta.extend(field(6, &text(&metadata["resourceVersion"])));
         for (key, value) in metadata["annotations"].as_object().into_iter().flatten() {
-            meta.extend(field(
-                12,
-                &[field(1, key.as_bytes()), field(2, &text(value))].concat(),
-            ));
+            meta.extend(field(12, &[field(1, key.as_bytes()), field(2, &text(value))].concat()));
         }
-        (
-            "Pod",
-            [field(1, &meta), field(2, &text(&object["data"]))].concat(),
-        )
+        ("Pod", [field(1, &meta), field(2, &text(&object["data"]))].concat())
     };
     let type_meta = [field(1, b"v1"), field(2, type_name.as_bytes())].concat();
-    let unknown = [
-        MAGIC,
-        &field(1, &type_meta),
-        &field(2, &raw),
-        &field(3, b""),
-        &field(4, b""),
-    ]
-    .concat();
+    let unknown =
+        [MAGIC, &field(1, &type_meta), &field(2, &raw), &field(3, b""), &field(4, b"")].concat();
     let event = [field(1, kind.as_bytes()), field(2, &field(1, &unknown))].concat();
     [&(event.len() as u32).to_be_bytes(), event.as_slice()].concat()
 }
@@ -87,10 +75,5 @@ fn find(mut message: &[u8], number: u64) -> Option<&[u8]> {
 fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
     let length = bytes.iter().position(|byte| byte & 0x80 == 0)? + 1;
     let digits = bytes.split_off(..length)?;
-    Some(
-        digits
-            .iter()
-            .rev()
-            .fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)),
-    )
+    Some(digits.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)))
 }

@@ -57,17 +57,10 @@ impl Proxy {
                     _ => listeners.push(address),
                 }
             }
-            (listeners.len() == expected)
-                .then_some(listeners)
-                .zip(admin)
+            (listeners.len() == expected).then_some(listeners).zip(admin)
         })
         .await;
-        Self {
-            process,
-            listeners,
-            admin,
-            _dir: dir,
-        }
+        Self { process, listeners, admin, _dir: dir }
     }
 
     /// The first listener.
@@ -97,9 +90,7 @@ impl Proxy {
         samples
             .filter(|(series, _)| series.split('{').next() == Some(name))
             .filter(|(series, _)| {
-                let mut pairs = labels
-                    .iter()
-                    .map(|(key, value)| format!("{key}=\"{value}\""));
+                let mut pairs = labels.iter().map(|(key, value)| format!("{key}=\"{value}\""));
                 pairs.all(|pair| series.contains(&pair))
             })
             .map(|(_, value)| value.parse::<f64>().unwrap())
@@ -115,31 +106,23 @@ impl Proxy {
     pub async fn wait_for_state(&self, backend: impl ToString, state: &str) {
         let backend = backend.to_string();
         let labels = [("backend", backend.as_str()), ("state", state)];
-        self.wait_for_metric("apilane_backend_state", &labels, 1.0)
-            .await;
+        self.wait_for_metric("apilane_backend_state", &labels, 1.0).await;
     }
 
     /// Waits until an `http` listener may send certificate traffic to `backend`.
     pub async fn wait_for_front_proxy(&self, backend: impl ToString) {
         let backend = backend.to_string();
         let labels = [("backend", backend.as_str())];
-        self.wait_for_metric("apilane_backend_front_proxy_accepted", &labels, 1.0)
-            .await;
+        self.wait_for_metric("apilane_backend_front_proxy_accepted", &labels, 1.0).await;
     }
 }
 
 fn lines(process: &Process, message: &str) -> Vec<Value> {
     let log = process.log();
-    let parsed = log
-        .lines()
-        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let parsed = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     parsed
         .map(|line| line.get("fields").cloned().unwrap_or(line))
-        .filter(|fields| {
-            fields["message"]
-                .as_str()
-                .is_some_and(|text| text.contains(message))
-        })
+        .filter(|fields| fields["message"].as_str().is_some_and(|text| text.contains(message)))
         .collect()
 }
 
@@ -148,10 +131,5 @@ async fn plain_get(address: SocketAddr, path: &str) -> Result<Response, Error> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
     tokio::spawn(connection);
     let request = http::Request::get(path).header("host", address.to_string());
-    Response::read(
-        sender
-            .send_request(request.body(Empty::<Bytes>::new())?)
-            .await?,
-    )
-    .await
+    Response::read(sender.send_request(request.body(Empty::<Bytes>::new())?).await?).await
 }

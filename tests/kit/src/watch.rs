@@ -45,24 +45,15 @@ impl Watch {
         loop {
             if let Some(mut event) = self.take_whole()? {
                 let object = event["object"].take();
-                let revision = object["metadata"]["resourceVersion"]
-                    .as_str()
-                    .unwrap_or("0")
-                    .parse()?;
-                let kind = event["type"]
-                    .as_str()
-                    .ok_or("an event has no type")?
-                    .to_owned();
-                return Ok(Some(Event {
-                    kind,
-                    revision,
-                    object,
-                }));
+                let revision =
+                    object["metadata"]["resourceVersion"].as_str().unwrap_or("0").parse()?;
+                let kind = event["type"].as_str().ok_or("an event has no type")?.to_owned();
+                return Ok(Some(Event { kind, revision, object }));
             }
             match self.body.frame().await {
-                Some(frame) => self
-                    .unread
-                    .extend_from_slice(&frame?.into_data().unwrap_or_default()),
+                Some(frame) => {
+                    self.unread.extend_from_slice(&frame?.into_data().unwrap_or_default())
+                }
                 None if self.unread.is_empty() => return Ok(None),
                 None => return Err("the watch ended inside an event".into()),
             }
@@ -87,10 +78,7 @@ impl Watch {
     /// Panics unless the watch ends cleanly, with no further event.
     pub async fn expect_end(&mut self) {
         let next = wait::within("the watch ends", wait::DEADLINE, self.next()).await;
-        assert!(
-            matches!(next, Ok(None)),
-            "expected a clean end, got {next:?}"
-        );
+        assert!(matches!(next, Ok(None)), "expected a clean end, got {next:?}");
     }
 
     fn take_whole(&mut self) -> Result<Option<Value>, Error> {
@@ -98,14 +86,9 @@ impl Watch {
             let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') else {
                 return Ok(None);
             };
-            return Ok(Some(serde_json::from_slice(
-                &self.unread.split_to(end + 1),
-            )?));
+            return Ok(Some(serde_json::from_slice(&self.unread.split_to(end + 1))?));
         }
-        let end = self
-            .unread
-            .first_chunk()
-            .map(|prefix| 4 + u32::from_be_bytes(*prefix) as usize);
+        let end = self.unread.first_chunk().map(|prefix| 4 + u32::from_be_bytes(*prefix) as usize);
         let Some(end) = end.filter(|end| *end <= self.unread.len()) else {
             return Ok(None);
         };

@@ -118,9 +118,7 @@ fn resource(life: &Arc<Life>, seen: &Seen, target: Target<'_>) -> Answer {
 fn list(life: &Life, seen: &Seen, target: &Target<'_>) -> Answer {
     let (mut items, revision) = life.shared.store.list(target.resource);
     let cached = life.settings().cache_stuck_at.unwrap_or(revision);
-    let wanted = seen
-        .query("resourceVersion")
-        .and_then(|text| text.parse::<u64>().ok());
+    let wanted = seen.query("resourceVersion").and_then(|text| text.parse::<u64>().ok());
     if let Some(wanted) = wanted.filter(|wanted| *wanted > cached) {
         let message = format!("Too large resource version: {wanted}, current: {cached}");
         return Answer::status(504, "Timeout", &message).header("retry-after", "1");
@@ -159,15 +157,13 @@ fn write(life: &Life, method: &Method, target: &Target<'_>, mut object: Value) -
 
 /// After the 101, the connection echoes what it receives.
 fn upgrade(seen: &Seen) -> Answer {
-    let asked = seen
-        .header("connection")
-        .is_some_and(|value| value.to_lowercase().contains("upgrade"));
+    let asked =
+        seen.header("connection").is_some_and(|value| value.to_lowercase().contains("upgrade"));
     let Some(protocol) = seen.header("upgrade").filter(|_| asked) else {
         return Answer::status(400, "BadRequest", "Upgrade request required");
     };
-    let mut answer = Answer::text(101, "")
-        .header("connection", "Upgrade")
-        .header("upgrade", protocol);
+    let mut answer =
+        Answer::text(101, "").header("connection", "Upgrade").header("upgrade", protocol);
     for name in ["x-stream-protocol-version", "sec-websocket-protocol"] {
         if let Some(first) = seen.header(name) {
             answer = answer.header(name, first);
@@ -205,19 +201,11 @@ fn api_services() -> Answer {
 }
 
 fn forbidden(user: &User) -> Answer {
-    Answer::status(
-        403,
-        "Forbidden",
-        &format!("forbidden: User {:?} cannot do that", user.username),
-    )
+    Answer::status(403, "Forbidden", &format!("forbidden: User {:?} cannot do that", user.username))
 }
 
 fn not_found() -> Answer {
-    Answer::status(
-        404,
-        "NotFound",
-        "the server could not find the requested resource",
-    )
+    Answer::status(404, "NotFound", "the server could not find the requested resource")
 }
 
 /// Even a zero `sleep` waits for the timer's next tick.

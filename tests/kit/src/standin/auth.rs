@@ -51,10 +51,7 @@ pub(super) struct Authenticator {
 
 impl Authenticator {
     pub(super) fn new(pki: &Pki) -> Self {
-        Self {
-            client_ca: Trust::new(&pki.ca),
-            front_proxy_ca: Trust::new(&pki.front_proxy_ca),
-        }
+        Self { client_ca: Trust::new(&pki.ca), front_proxy_ca: Trust::new(&pki.front_proxy_ca) }
     }
 
     pub(super) fn peer(&self, chain: &[CertificateDer<'_>]) -> Option<Peer> {
@@ -62,13 +59,8 @@ impl Authenticator {
         let name = leaf.subject().iter_common_name().last();
         let groups = leaf.subject().iter_organization();
         Some(Peer {
-            name: name
-                .and_then(|name| name.as_str().ok())
-                .unwrap_or_default()
-                .to_owned(),
-            groups: groups
-                .filter_map(|group| Some(group.as_str().ok()?.to_owned()))
-                .collect(),
+            name: name.and_then(|name| name.as_str().ok()).unwrap_or_default().to_owned(),
+            groups: groups.filter_map(|group| Some(group.as_str().ok()?.to_owned())).collect(),
             signed_by_client_ca: self.client_ca.signed(chain),
             signed_by_front_proxy_ca: self.front_proxy_ca.signed(chain),
         })
@@ -112,10 +104,7 @@ pub(super) fn authenticate(
 ) -> Option<User> {
     let authorization = values(headers, "authorization").next();
     if peer.is_none() && authorization.is_none() {
-        return Some(user(
-            "system:anonymous",
-            vec!["system:unauthenticated".into()],
-        ));
+        return Some(user("system:anonymous", vec!["system:unauthenticated".into()]));
     }
     let front_proxy =
         peer.filter(|peer| peer.signed_by_front_proxy_ca && peer.name == settings.front_proxy_name);
@@ -123,17 +112,8 @@ pub(super) fn authenticate(
     let mut user = front_proxy
         .and_then(|_| asserted(headers, settings.header_names))
         .or_else(|| client.map(|peer| user(&peer.name, peer.groups.clone())))
-        .or_else(|| {
-            Some(user(
-                authorization?.strip_prefix("Bearer token-")?,
-                Vec::new(),
-            ))
-        })?;
-    if !user
-        .groups
-        .iter()
-        .any(|group| group == "system:authenticated")
-    {
+        .or_else(|| Some(user(authorization?.strip_prefix("Bearer token-")?, Vec::new())))?;
+    if !user.groups.iter().any(|group| group == "system:authenticated") {
         user.groups.push("system:authenticated".into());
     }
     Some(user)
@@ -146,26 +126,18 @@ fn asserted(headers: &HeaderMap, names: HeaderNames) -> Option<User> {
     for header in headers.keys().map(|header| header.as_str()) {
         if let Some(key) = header.strip_prefix(&prefix) {
             let key = percent_encoding::percent_decode_str(key).decode_utf8_lossy();
-            user.extra
-                .insert(key.into_owned(), values(headers, header).collect());
+            user.extra.insert(key.into_owned(), values(headers, header).collect());
         }
     }
     Some(user)
 }
 
 fn user(name: &str, groups: Vec<String>) -> User {
-    User {
-        username: name.to_owned(),
-        groups,
-        extra: BTreeMap::new(),
-    }
+    User { username: name.to_owned(), groups, extra: BTreeMap::new() }
 }
 
 fn values(headers: &HeaderMap, name: &str) -> impl Iterator<Item = String> {
-    let values = headers
-        .get_all(name)
-        .into_iter()
-        .filter(|value| !value.is_empty());
+    let values = headers.get_all(name).into_iter().filter(|value| !value.is_empty());
     values.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
 }
 
@@ -177,15 +149,10 @@ struct Trust {
 impl Trust {
     fn new(authority: &Authority) -> Self {
         let verifier = WebPkiClientVerifier::builder_with_provider(authority.roots(), crypto());
-        Self {
-            verifier: verifier.build().unwrap(),
-            pem: authority.credential.cert_pem(),
-        }
+        Self { verifier: verifier.build().unwrap(), pem: authority.credential.cert_pem() }
     }
 
     fn signed(&self, chain: &[CertificateDer<'_>]) -> bool {
-        self.verifier
-            .verify_client_cert(&chain[0], &chain[1..], UnixTime::now())
-            .is_ok()
+        self.verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now()).is_ok()
     }
 }

@@ -34,10 +34,7 @@ impl Life {
         };
         let mut caches = self.caches.lock().unwrap();
         let entry = caches.entry(target.resource.to_owned());
-        read(entry.or_insert(Cache {
-            oldest,
-            known: oldest,
-        }))
+        read(entry.or_insert(Cache { oldest, known: oldest }))
     }
 }
 
@@ -56,12 +53,7 @@ pub(super) fn watch(life: &Arc<Life>, seen: &Seen, target: &Target<'_>) -> Answe
             .header("retry-after", "1");
     }
 
-    let number = |name| {
-        seen.query(name)?
-            .parse::<u64>()
-            .ok()
-            .filter(|number| *number > 0)
-    };
+    let number = |name| seen.query(name)?.parse::<u64>().ok().filter(|number| *number > 0);
     let start = match number("resourceVersion") {
         _ if seen.flag("sendInitialEvents") => Start::Snapshot { marked: true },
         Some(cursor) if cursor < oldest => Start::Expired { cursor, oldest },

@@ -100,11 +100,7 @@ impl StandIn {
             seen: Mutex::default(),
             counters: Counters::default(),
         };
-        let mut server = Self {
-            shared: Arc::new(shared),
-            life: None,
-            _reservation: reservation,
-        };
+        let mut server = Self { shared: Arc::new(shared), life: None, _reservation: reservation };
         server.restart();
         server
     }
@@ -277,9 +273,7 @@ impl Running {
         let (resume, resumed) = mpsc::channel();
         let pause_requested = pause.clone();
         let thread = thread::spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let runtime = runtime.unwrap();
             runtime.spawn(serve);
             // Tasks run only inside `block_on`.
@@ -290,14 +284,7 @@ impl Running {
                 }
             }
         });
-        Self {
-            life,
-            listener,
-            pause,
-            paused,
-            resume,
-            thread,
-        }
+        Self { life, listener, pause, paused, resume, thread }
     }
 
     /// Unlike `close`, this also acts on the copy that a child holds between fork and exec.

@@ -26,11 +26,7 @@ pub struct Seen {
 impl Seen {
     /// Such as `GET /version?timeout=5s`.
     pub fn line(&self) -> String {
-        format!(
-            "{} {}",
-            self.head.method,
-            self.head.uri.path_and_query().unwrap()
-        )
+        format!("{} {}", self.head.method, self.head.uri.path_and_query().unwrap())
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
@@ -44,22 +40,18 @@ impl Seen {
 
     /// Whether apilane sent this for itself.
     pub fn is_own(&self) -> bool {
-        self.header("user-agent")
-            .is_some_and(|agent| agent.starts_with("apilane/"))
+        self.header("user-agent").is_some_and(|agent| agent.starts_with("apilane/"))
     }
 
     pub(super) fn query_values(&self, name: &str) -> impl Iterator<Item = &str> {
         let pairs = self.head.uri.query().unwrap_or_default().split('&');
         let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-        pairs
-            .filter(move |(key, _)| *key == name)
-            .map(|(_, value)| value)
+        pairs.filter(move |(key, _)| *key == name).map(|(_, value)| value)
     }
 
     /// The apiserver reads any value but these two as true.
     pub(super) fn flag(&self, name: &str) -> bool {
-        self.query(name)
-            .is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+        self.query(name).is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
     }
 }
 
@@ -126,12 +118,7 @@ pub(super) type Rule = Box<dyn FnMut(&Seen) -> Option<Fault> + Send>;
 
 impl Shared {
     pub(super) fn record(&self, seen: &Arc<Seen>) -> Option<Fault> {
-        let fault = self
-            .script
-            .lock()
-            .unwrap()
-            .iter_mut()
-            .find_map(|rule| rule(seen));
+        let fault = self.script.lock().unwrap().iter_mut().find_map(|rule| rule(seen));
         self.seen.lock().unwrap().push(seen.clone());
         fault
     }

@@ -41,9 +41,7 @@ async fn serve(socket: TcpStream, life: Arc<Life>) -> Result<(), Error> {
     let session = tls.get_ref().1;
     let connection = Arc::new(Connection {
         id: shared.counters.accepted.fetch_add(1, SeqCst),
-        peer: shared
-            .authenticator
-            .peer(session.peer_certificates().unwrap_or_default()),
+        peer: shared.authenticator.peer(session.peer_certificates().unwrap_or_default()),
         life: life.clone(),
     });
     match session.alpn_protocol() {
@@ -93,9 +91,7 @@ impl Connection {
             Some(Fault::Answer(answer)) => return Outcome::Answer { answer, go_away },
             Some(Fault::Refuse) => return Outcome::Reset(Reason::REFUSED_STREAM),
             Some(Fault::GoAwayWithoutRunning) => {
-                return Outcome::Close {
-                    streams_back: Some(1),
-                };
+                return Outcome::Close { streams_back: Some(1) };
             }
             Some(Fault::Hang) => pending().await,
             Some(Fault::Hold(release)) => {
@@ -108,34 +104,24 @@ impl Connection {
         };
         let answer = api::handle(&self.life, &seen).await;
         match fault {
-            Some(Fault::RunThenGoAwayAndClose) => Outcome::Close {
-                streams_back: Some(0),
-            },
+            Some(Fault::RunThenGoAwayAndClose) => Outcome::Close { streams_back: Some(0) },
             Some(Fault::RunThenClose) => Outcome::Close { streams_back: None },
             Some(Fault::RunThenReset) => Outcome::Reset(Reason::INTERNAL_ERROR),
-            Some(Fault::RunAndGoAway) => Outcome::Answer {
-                answer,
-                go_away: true,
-            },
+            Some(Fault::RunAndGoAway) => Outcome::Answer { answer, go_away: true },
             _ => Outcome::Answer { answer, go_away },
         }
     }
 
     async fn port_closed(&self) {
         let mut shutdown = self.life.shutdown.subscribe();
-        let _ = shutdown
-            .wait_for(|how| *how == Some(Shutdown::ClosePort))
-            .await;
+        let _ = shutdown.wait_for(|how| *how == Some(Shutdown::ClosePort)).await;
     }
 
     async fn serve_http1(self: Arc<Self>, tls: TlsStream<TcpStream>) -> Result<(), Error> {
         let service = service_fn(|request| self.clone().http1_request(request));
         let builder = hyper::server::conn::http1::Builder::new();
-        let mut served = Box::pin(
-            builder
-                .serve_connection(TokioIo::new(tls), service)
-                .with_upgrades(),
-        );
+        let mut served =
+            Box::pin(builder.serve_connection(TokioIo::new(tls), service).with_upgrades());
         tokio::select! {
             result = &mut served => return Ok(result?),
             () = self.port_closed() => served.as_mut().graceful_shutdown(),
@@ -197,8 +183,7 @@ impl Connection {
         drop(http2);
         if let Some(last_id) = last_id {
             let (header, no_error) = ([0, 0, 8, 7, 0, 0, 0, 0, 0], [0; 4]);
-            tls.write_all(&[&header[..], &last_id.to_be_bytes(), &no_error].concat())
-                .await?;
+            tls.write_all(&[&header[..], &last_id.to_be_bytes(), &no_error].concat()).await?;
             tls.shutdown().await?;
             // Closing with unread bytes would send a reset that could overtake the frame.
             tokio::io::copy(&mut tls, &mut tokio::io::sink()).await?;
@@ -255,9 +240,7 @@ async fn send_http2(answer: Answer, mut respond: SendResponse<Bytes>) -> Result<
         while !chunk.is_empty() {
             stream.reserve_capacity(chunk.len());
             while stream.capacity() == 0 {
-                poll_fn(|cx| stream.poll_capacity(cx))
-                    .await
-                    .ok_or("the stream is closed")??;
+                poll_fn(|cx| stream.poll_capacity(cx)).await.ok_or("the stream is closed")??;
             }
             let part = chunk.split_to(stream.capacity().min(chunk.len()));
             stream.send_data(part, chunk.is_empty() && body.is_end_stream())?;

@@ -27,23 +27,14 @@ impl Store {
 
     pub fn get(&self, resource: &str, name: &str) -> Option<Value> {
         let contents = self.0.borrow();
-        contents
-            .objects
-            .get(&(resource.to_owned(), name.to_owned()))
-            .cloned()
+        contents.objects.get(&(resource.to_owned(), name.to_owned())).cloned()
     }
 
     /// Sorted by name, with the revision at which that held.
     pub fn list(&self, resource: &str) -> (Vec<Value>, u64) {
         let contents = self.0.borrow();
-        let wanted = contents
-            .objects
-            .iter()
-            .filter(|((own, _), _)| own == resource);
-        (
-            wanted.map(|(_, object)| object.clone()).collect(),
-            contents.revision(),
-        )
+        let wanted = contents.objects.iter().filter(|((own, _), _)| own == resource);
+        (wanted.map(|(_, object)| object.clone()).collect(), contents.revision())
     }
 
     /// Checks the stored object and writes in one step.
@@ -64,9 +55,7 @@ impl Store {
                 Some(_) => "MODIFIED",
                 None => "ADDED",
             };
-            contents
-                .history
-                .push((resource.to_owned(), kind, object.clone()));
+            contents.history.push((resource.to_owned(), kind, object.clone()));
             true
         });
         written.then_some(object)
@@ -81,15 +70,9 @@ impl Store {
     ) -> Vec<(&'static str, Value)> {
         let index = |revision: u64| revision.saturating_sub(FIRST_REVISION) as usize;
         let contents = self.0.borrow();
-        let span = contents
-            .history
-            .iter()
-            .take(index(until))
-            .skip(index(after));
+        let span = contents.history.iter().take(index(until)).skip(index(after));
         let wanted = span.filter(|(own, ..)| own == resource);
-        wanted
-            .map(|(_, kind, object)| (*kind, object.clone()))
-            .collect()
+        wanted.map(|(_, kind, object)| (*kind, object.clone())).collect()
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<Contents> {
