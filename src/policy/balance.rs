@@ -97,7 +97,8 @@ impl Fleet {
         self.ids().filter(|&id| self.standing(id).rank.is_some()).filter(leaving).collect()
     }
 
-    /// The time over which watches spread their moves. Only a draining backend leaves any.
+    /// The time over which work spreads its leaving, so that the other backends do not get it all
+    /// at once. Only a draining backend allows any.
     pub fn time_to_leave(&self, id: BackendId) -> Duration {
         match self.health(id).state {
             State::Draining => {

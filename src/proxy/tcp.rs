@@ -12,7 +12,6 @@ use crate::net::relay::{Side, Until, relay};
 use crate::net::socket;
 use crate::policy::balance::{Floor, Need};
 use crate::policy::fleet::{Observation, Pressure};
-use crate::policy::health::State;
 use crate::policy::ids::BackendId;
 use crate::upstream::cluster::Cluster;
 use crate::upstream::dial::Purpose;
@@ -130,15 +129,13 @@ async fn condemned(cluster: &Cluster, id: BackendId, need: &Need) {
     // Only then can the client be newer than we allowed for. One that connected before the local
     // apiserver was upgraded is as old as it was.
     let placed_blindly = !cluster.fleet().knows_node_version();
-    let draining = cluster.when(|fleet| {
+    let spread = cluster.when(|fleet| {
         let cut = fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None
             || placed_blindly && fleet.forbids(id, need);
-        cut.then(|| fleet.health(id).state == State::Draining)
+        cut.then(|| fleet.time_to_leave(id))
     });
-    if draining.await {
-        // Spread out, so that the other apiservers do not get all these clients at once.
-        Box::pin(sleep(Duration::from_millis(fastrand::u64(..2000)))).await;
-    }
+    let turn = spread.await.mul_f32(fastrand::f32());
+    Box::pin(sleep(turn)).await;
 }
 
 /// An HTTP/2 WINDOW_UPDATE or RST_STREAM in a TLS 1.3 record. Neither expects an answer.
