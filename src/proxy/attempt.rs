@@ -55,11 +55,7 @@ impl Exchange<'_> {
         };
         let (head, mut body) = response.into_parts();
         if is_short(&head) || Notice::is_possible(head.status) && !self.outbound.class.connects {
-            let mut total = 0;
-            let allow = |length| {
-                total += length;
-                total <= SHORT
-            };
+            let allow = |_, total| total <= SHORT;
             body.gather(allow).await.map_err(|_| Failure::unknown("the answer broke off"))?;
         }
         work.heard(true);

@@ -53,10 +53,14 @@ impl Body {
         self.gathered.is_empty() && self.rest.is_none()
     }
 
-    /// Reads to the end, or until `allow`, given each chunk's length, says that it is enough.
-    pub async fn gather(&mut self, mut allow: impl FnMut(usize) -> bool) -> Result<(), Broken> {
+    /// Reads to the end, or until `allow`, given each chunk's length and the total so far, says
+    /// that it is enough.
+    pub async fn gather(
+        &mut self,
+        mut allow: impl FnMut(usize, usize) -> bool,
+    ) -> Result<(), Broken> {
         while let Some(chunk) = poll_fn(|cx| self.poll_rest(cx)).await? {
-            let allowed = allow(chunk.len());
+            let allowed = allow(chunk.len(), self.gathered.len() + chunk.len());
             append(&mut self.gathered, chunk);
             if !allowed {
                 break;

@@ -125,12 +125,7 @@ impl Refresher {
         list.headers.insert(header::ACCEPT, HeaderValue::from_static(METADATA_ONLY));
         // A consistent list also brings that backend's cache, and so its bookmarks, up to date.
         let mut answer = ask(subscription, list, subscription.backend.get()?).await?;
-        let mut length = 0;
-        let allow = |more| {
-            length += more;
-            length <= LARGEST_LIST
-        };
-        answer.body.gather(allow).await.ok()?;
+        answer.body.gather(|_, total| total <= LARGEST_LIST).await.ok()?;
         json_resource_version(&answer.body.gathered)
     }
 }

@@ -110,9 +110,7 @@ async fn keep(
 ) -> Result<Option<SemaphorePermit<'static>>, Refusal> {
     let memory = &client.gateway.replay_memory;
     let mut held: Option<SemaphorePermit<'static>> = None;
-    let mut total = 0;
-    let allow = |length: usize| {
-        total += length;
+    let allow = |length: usize, total| {
         match (memory.try_acquire_many(length as u32), &mut held) {
             (Ok(more), Some(held)) => held.merge(more),
             (Ok(first), None) => held = Some(first),
