@@ -3,7 +3,11 @@
 //! The product is the `apilane` program; the library exists so that it can be embedded in one.
 //! Each module below imports only from those above it.
 
+#[allow(dead_code)]
+mod disk;
 mod kube;
+#[allow(dead_code)]
+mod status;
 
 mod net;
 mod policy;

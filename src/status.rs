@@ -1,0 +1,161 @@
+//! What a running apilane says of itself: the body of `/status`, and the source of its gauges.
+//!
+//! Field names are a stable interface. Reading is lenient, since an upgrade has two versions talk.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: String,
+    /// From `--instance`. It tells apart two that share their ports.
+    pub instance: String,
+    /// The worker's, in its own namespace.
+    pub pid: u32,
+    pub started: Time,
+    /// When the data thread wrote this. It lags only if that thread is stuck.
+    pub taken: Time,
+    /// Some backend can take work.
+    pub ready: bool,
+    /// `None` without `--supervise`.
+    pub worker_restarts: Option<Restarts>,
+    pub config: Config,
+    pub listeners: Vec<Listener>,
+    pub certificates: Vec<Certificate>,
+    pub discovery: Vec<Discovery>,
+    pub backends: Vec<Backend>,
+    /// Oldest first.
+    pub transitions: Vec<Transition>,
+    pub tasks: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(default)]
+pub struct Restarts {
+    pub exited: u64,
+    pub stuck: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Config {
+    pub path: Option<PathBuf>,
+    pub loaded: Time,
+    /// Why what is on disk is not what runs.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Listener {
+    pub address: SocketAddr,
+    /// `tcp` or `http`.
+    pub mode: String,
+    pub connections: usize,
+    pub connection_limit: usize,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(default)]
+pub struct Certificate {
+    /// `ca`, `client_ca`, `serving`, `front_proxy` or `kubeconfig`.
+    pub role: String,
+    /// The PEM file, or the kubeconfig that embeds it.
+    pub path: PathBuf,
+    pub subject: String,
+    pub not_after: Time,
+    /// In hex, of the DER of all the file's certificates, one after another.
+    pub sha256: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Discovery {
+    /// `endpoints`, `dns`, or `saved` for the file in `state_dir`.
+    pub source: String,
+    pub last_success: Option<Time>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Backend {
+    pub address: String,
+    /// `configured`, `discovered`, `unlisted` (discovered, but no longer listed) or `removed`.
+    pub source: String,
+    pub local: bool,
+    /// `starting`, `ready`, `suspect`, `degraded`, `draining` or `down`.
+    pub state: String,
+    pub why: String,
+    pub since: Time,
+    /// False while it refuses our probes, so that `ready` is only a guess.
+    pub judged: bool,
+    pub failing_checks: Vec<String>,
+    /// Such as `1.34`.
+    pub version: Option<String>,
+    /// How long its last answered probe took.
+    pub latency_ms: Option<f64>,
+    pub connections: u32,
+    /// Requests, watches, tunnels and `tcp` connections.
+    pub active: u32,
+    pub watches: u32,
+    /// `None` without an `http` listener.
+    pub front_proxy: Option<FrontProxy>,
+    /// How often it has entered each state.
+    pub entered: BTreeMap<String, u64>,
+    /// How often it has stopped being ready, by cause.
+    pub ejections: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct FrontProxy {
+    pub accepted: bool,
+    /// With the remedy.
+    pub why_not: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Transition {
+    pub at: Time,
+    pub backend: String,
+    pub from: String,
+    pub to: String,
+    pub why: String,
+}
+
+/// Written in RFC 3339.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Time(pub SystemTime);
+
+impl Time {
+    pub fn now() -> Self {
+        Self(SystemTime::now())
+    }
+}
+
+impl Default for Time {
+    fn default() -> Self {
+        Self(SystemTime::UNIX_EPOCH)
+    }
+}
+
+impl From<Time> for String {
+    fn from(time: Time) -> Self {
+        humantime::format_rfc3339_millis(time.0.max(SystemTime::UNIX_EPOCH)).to_string()
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = humantime::TimestampError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        humantime::parse_rfc3339(&text).map(Self)
+    }
+}
