@@ -1,24 +1,46 @@
-//! Puts the parts together: listeners, the two threads, and the order of a shutdown.
+//! Puts the parts together: the two threads, and the order of a start and of a stop.
 
+mod ports;
+mod reload;
+
+use std::cell::RefCell;
 use std::io;
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::process::ExitCode;
 
-use tokio::net::TcpListener;
-use tokio::runtime::{Builder, LocalOptions};
+use tokio::runtime::{Builder, Handle, LocalOptions};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{JoinSet, spawn_local};
+use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
-use crate::config::error::{ConfigError, Setting};
-use crate::config::{Config, Mode};
+use self::ports::Ports;
+use crate::config::error::ConfigError;
+use crate::config::files::Snapshot;
+use crate::config::{Config, Flags};
 use crate::control::admin::Admin;
-use crate::net::socket;
+use crate::control::discovery::Discovery;
+use crate::proxy::Proxy;
 use crate::proxy::gateway::Gateway;
-use crate::proxy::{Proxy, tcp};
+use crate::status::{self, Restarts, Status, Time};
+use crate::supervisor::link::{Handover, Link, Message};
+use crate::telemetry::Metrics;
+use crate::telemetry::log::Logger;
 use crate::upstream::cluster::Cluster;
-use crate::upstream::report::SharedStatus;
-use crate::{control, telemetry};
+use crate::{control, supervisor};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    flags: Flags,
+    /// Keep the ports in a small parent, which restarts the proxy if it dies or hangs
+    #[arg(long)]
+    supervise: bool,
+    /// A name by which /status tells apart supervised instances that share their ports
+    #[arg(long, value_name = "NAME")]
+    instance: Option<String>,
+    /// The supervisor adds this.
+    #[arg(long, hide = true, requires = "supervise")]
+    worker: bool,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -26,103 +48,155 @@ pub enum Error {
     Config(#[from] ConfigError),
     #[error("cannot start: {0}")]
     Io(#[from] io::Error),
-    #[error("an essential task panicked; this is a bug")]
-    TaskLost,
+}
+
+struct App {
+    options: Options,
+    cluster: &'static Cluster,
+    gateway: &'static Gateway,
+    discovery: &'static Discovery,
+    ports: Ports,
+    logger: Logger,
+    supervisor: Option<&'static Link>,
+    restarts: Option<Restarts>,
+    started: Time,
+    config_status: RefCell<status::Config>,
 }
 
 /// Serves until SIGTERM or SIGINT. The calling thread becomes the data thread.
-pub fn run(config: Config) -> Result<(), Error> {
-    // What lasts as long as the process is leaked, which spares each request its reference counts.
-    let config: &Config = Box::leak(Box::new(config));
-    let bound =
-        config.listeners.iter().map(|listener| Ok((bind(&listener.address)?, listener.mode)));
-    let listeners = bound.collect::<Result<Vec<_>, ConfigError>>()?;
-    let admin_listener = bind(&config.admin)?;
-    let admin = Admin { status: SharedStatus::default(), metrics: telemetry::start(&config.log) };
-    if !config.keys.verifies_backends {
-        tracing::warn!(
-            "no CA is set, so probes do not verify the apiservers and carry no credentials: give --pki-dir, or a --kubeconfig that has a CA"
-        );
+pub fn run(options: Options) -> Result<ExitCode, Error> {
+    if options.supervise && !options.worker {
+        return Ok(supervisor::run()?);
     }
-
+    let (link, handover) = options.worker.then(Link::open).transpose()?.unzip();
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
-    let served = runtime.block_on(async {
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let cluster: &Cluster = Box::leak(Box::new(Cluster::new(config, admin.status.clone())));
-        let proxy: &Proxy = Box::leak(Box::new(Proxy::new(cluster)));
-        let gateway = config
-            .keys
-            .http
-            .as_ref()
-            .map(|keys| &*Box::leak(Box::new(Gateway::new(proxy, config, keys))));
-        let (mut controlling, mut accepting) = (JoinSet::new(), JoinSet::new());
-        control::start(cluster, config, &mut controlling);
-        start_admin(admin, admin_listener)?;
-        for (listener, mode) in listeners {
-            tracing::info!(
-                address = listener.local_addr()?.to_string(),
-                mode = mode.name(),
-                "listening"
-            );
-            let gateway = gateway.filter(|_| mode == Mode::Http);
-            accepting.spawn_local(accept(TcpListener::from_std(listener)?, proxy, gateway));
-        }
-
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            // A panic in a request costs only that request. Without these, we had better restart.
-            _ = controlling.join_next() => return Err(Error::TaskLost),
-            _ = accepting.join_next() => return Err(Error::TaskLost),
-        }
-        tracing::info!(connections = proxy.drain.open(), "shutting down");
-        accepting.shutdown().await;
-        cluster.stop();
-        if timeout(config.shutdown_timeout, proxy.drain.emptied()).await.is_err() {
-            tracing::info!(connections = proxy.drain.open(), "closing what is still open");
-        }
-        Ok(())
-    });
+    let served = runtime.block_on(serve(options, link.map(leak), handover.unwrap_or_default()));
     // Without waiting for a name lookup that may be hanging.
     runtime.shutdown_background();
-    served
+    served.map(|()| ExitCode::SUCCESS)
 }
 
-fn bind(address: &Setting<SocketAddr>) -> Result<std::net::TcpListener, ConfigError> {
-    socket::listen(address.value).map_err(|error| {
-        let remedy = match error.kind() {
-            io::ErrorKind::AddrInUse => "stop the program that has this port, or choose another",
-            io::ErrorKind::AddrNotAvailable => "choose an address of this host",
-            _ => "choose another address, with a port above 1023",
-        };
-        address.error(format!("cannot listen on {}: {error}: {remedy}", address.value))
+async fn serve(
+    options: Options,
+    supervisor: Option<&'static Link>,
+    handover: Handover,
+) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let hang_up = signal(SignalKind::hangup())?;
+    // What the last worker ran with is known to work. The disk gets its turn as a reload.
+    let (config, files) = Config::load_from(&options.flags, handover.last_good.unwrap_or_default());
+    let config = config?;
+
+    let logger = Logger::start(&config.log);
+    if let Some((cause, end)) = handover.predecessor {
+        tracing::warn!(cause, end, "restarting the worker");
+    }
+    let admin = leak(Admin::new(Metrics::start()));
+    let cluster = leak(Cluster::new(config));
+    let gateway = leak(Gateway::new(leak(Proxy::new(cluster))));
+    let ports = Ports::new(gateway, (admin, start_control_thread(admin)?), supervisor);
+    let bound = ports.bind(&cluster.config())?;
+    let path = options.flags.config.clone();
+    let app = leak(App {
+        discovery: leak(Discovery::new(cluster)),
+        restarts: supervisor.map(|_| handover.restarts),
+        started: Time::now(),
+        config_status: status::Config { path, loaded: Time::now(), error: None }.into(),
+        options,
+        cluster,
+        gateway,
+        ports,
+        logger,
+        supervisor,
+    });
+    essential(control::run(cluster, app.discovery));
+    essential(admin.publish(|| app.status()));
+    app.ports.open(&cluster.config(), bound);
+    app.announce(&files);
+
+    let orphaned = async {
+        match supervisor {
+            Some(link) => drop(essential(link.beat()).await),
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        () = orphaned => tracing::warn!("the supervisor is gone"),
+        () = app.follow_files(files, hang_up) => {}
+    }
+    app.stop().await;
+    Ok(())
+}
+
+impl App {
+    /// Once a config runs.
+    fn announce(&self, files: &Snapshot) {
+        if !self.cluster.config().keys.verifies_backends {
+            tracing::warn!(
+                "no CA is set, so probes do not verify the apiservers and carry no credentials: give --pki-dir, or a --kubeconfig that has a CA"
+            );
+        }
+        if let Some(link) = self.supervisor {
+            link.tell(&Message::Loaded(files.clone()));
+        }
+    }
+
+    async fn stop(&self) {
+        let Proxy { tcp_clients, http_clients, .. } = self.gateway.proxy;
+        let open = || tcp_clients.count() + http_clients.count();
+        tracing::info!(connections = open(), "shutting down");
+        self.ports.close().await;
+        self.cluster.stop();
+        let emptied = async { tokio::join!(tcp_clients.emptied(), http_clients.emptied()) };
+        if timeout(self.cluster.config().shutdown_timeout, emptied).await.is_err() {
+            tracing::info!(connections = open(), "closing what is still open");
+        }
+    }
+
+    fn status(&self) -> Status {
+        let fleet = self.cluster.fleet();
+        Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            instance: self.options.instance.clone().unwrap_or_default(),
+            pid: std::process::id(),
+            started: self.started,
+            taken: Time::now(),
+            ready: !self.cluster.is_stopping()
+                && fleet.ids().any(|id| fleet.standing(id).rank.is_some()),
+            worker_restarts: self.restarts,
+            config: self.config_status.borrow().clone(),
+            listeners: self.ports.statuses(),
+            certificates: self.cluster.config().keys.certificates.clone(),
+            discovery: self.discovery.reports(),
+            backends: self.cluster.backend_statuses(),
+            transitions: self.cluster.transitions(),
+            tasks: Handle::current().metrics().num_alive_tasks(),
+        }
+    }
+}
+
+fn start_control_thread(admin: &'static Admin) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let (handle, thread) = (runtime.handle().clone(), std::thread::Builder::new());
+    thread.name("control".to_owned()).spawn(move || runtime.block_on(admin.keep_tidy()))?;
+    Ok(handle)
+}
+
+/// A panic in a request costs only that request. Without one of these, we had better restart.
+fn essential(work: impl Future<Output = ()> + 'static) -> JoinHandle<()> {
+    let task = spawn_local(work);
+    spawn_local(async {
+        if task.await.is_err_and(|error| error.is_panic()) {
+            tracing::error!("an essential task panicked; this is a bug");
+            std::process::exit(1);
+        }
     })
 }
 
-fn start_admin(admin: Admin, listener: std::net::TcpListener) -> io::Result<()> {
-    tracing::info!(address = listener.local_addr()?.to_string(), mode = "admin", "listening");
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let listener = {
-        let _inside = runtime.enter();
-        TcpListener::from_std(listener)?
-    };
-    let thread = std::thread::Builder::new().name("control".to_owned());
-    thread.spawn(move || runtime.block_on(admin.serve(listener))).map(drop)
+/// For what lasts as long as the process, which spares each request its reference counts.
+fn leak<T>(value: T) -> &'static T {
+    Box::leak(Box::new(value))
 }
-
-async fn accept(listener: TcpListener, proxy: &'static Proxy, gateway: Option<&'static Gateway>) {
-    // Otherwise the first clients would go to whichever backend happened to answer first.
-    let probed =
-        proxy.cluster.until(|fleet| fleet.local().is_none_or(|id| fleet.standing(id).confirmed));
-    let _ = timeout(FIRST_PROBE_WAIT, probed).await;
-    loop {
-        let (socket, peer) = socket::accept(&listener).await;
-        match gateway {
-            Some(gateway) => spawn_local(gateway.serve(socket, peer)),
-            None => spawn_local(tcp::serve(proxy, socket)),
-        };
-    }
-}
-
-const FIRST_PROBE_WAIT: Duration = Duration::from_millis(250);

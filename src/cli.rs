@@ -13,7 +13,7 @@ use crate::config::{Config, Flags};
 #[command(name = "apilane", version)]
 enum Command {
     /// Serve until SIGTERM
-    Run(Flags),
+    Run(app::Options),
     /// Load the configuration and its keys, and report the first mistake
     Check(Flags),
 }
@@ -21,13 +21,14 @@ enum Command {
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Run(flags) => Config::load(&flags).map_err(Into::into).and_then(app::run),
-        Command::Check(flags) => {
-            Config::load(&flags).map(|config| summarise(&config)).map_err(Into::into)
-        }
+        Command::Run(options) => app::run(options),
+        Command::Check(flags) => Config::load(&flags)
+            .map(|config| summarise(&config))
+            .map(|()| ExitCode::SUCCESS)
+            .map_err(Into::into),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             let _ = writeln!(io::stderr(), "apilane: {error}");
             ExitCode::FAILURE

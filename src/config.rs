@@ -3,12 +3,15 @@
 pub mod address;
 pub mod error;
 mod file;
+pub mod files;
 pub mod keys;
 mod kubeconfig;
 mod pem;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -17,6 +20,7 @@ use serde::Deserialize;
 use self::address::{BackendAddress, ListenAddress};
 use self::error::{ConfigError, Origin, Setting};
 use self::file::{File, Text};
+use self::files::{Files, Snapshot};
 use self::keys::Keys;
 use self::kubeconfig::Kubeconfig;
 use crate::kube::front_proxy::HeaderNames;
@@ -24,18 +28,18 @@ use crate::net::host;
 use crate::policy::ids::MOST_BACKENDS;
 use crate::policy::settings::Settings;
 
-#[derive(Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 pub struct Flags {
     /// A TOML file; the other flags override it
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// Pass TLS through, or terminate it and fail over each request [default: tcp]
     #[arg(long)]
     mode: Option<Mode>,
     /// Where clients connect; repeatable [default: 127.0.0.1:6445 and [::1]:6445]
     #[arg(long, value_name = "ADDR")]
     listen: Vec<ListenAddress>,
-    /// Where /livez, /readyz and /metrics are served [default: 127.0.0.1:6446]
+    /// Where /livez, /readyz, /status and /metrics are served [default: 127.0.0.1:6446]
     #[arg(long, value_name = "ADDR")]
     admin: Option<ListenAddress>,
     /// Certificates and keys in kubeadm's layout [default in http mode: /etc/kubernetes/pki]
@@ -47,14 +51,21 @@ pub struct Flags {
     /// Gives a backend, the CA, and credentials for apilane's own requests
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Where the backends that were found are saved
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
 }
 
 pub struct Config {
     pub listeners: Vec<Listener>,
     pub admin: Setting<SocketAddr>,
+    pub metrics: Option<Setting<SocketAddr>>,
     pub backends: Vec<BackendAddress>,
+    pub discovery: Discovery,
+    pub state_dir: Option<PathBuf>,
     pub local: Local,
-    pub keys: Keys,
+    /// Stays the same `Arc` through reloads that change no key.
+    pub keys: Arc<Keys>,
     pub header_names: HeaderNames,
     pub own_group: HeaderValue,
     pub policy: Settings,
@@ -62,7 +73,24 @@ pub struct Config {
     pub dial_timeout: Duration,
     pub warm_custom_resources: bool,
     pub shutdown_timeout: Duration,
+    pub limits: Limits,
     pub log: Log,
+}
+
+#[derive(Debug)]
+pub struct Discovery {
+    pub endpoints: bool,
+    pub dns: Vec<BackendAddress>,
+    pub interval: Duration,
+    pub forget_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub connections: NonZeroUsize,
+    pub requests: NonZeroUsize,
+    pub queued_requests: NonZeroUsize,
 }
 
 #[derive(Debug)]
@@ -92,6 +120,7 @@ pub enum Local {
 pub struct Log {
     pub format: LogFormat,
     pub level: LogLevel,
+    pub access: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -111,6 +140,14 @@ pub enum LogLevel {
     Error,
 }
 
+impl Default for Limits {
+    fn default() -> Self {
+        let [connections, requests, queued_requests] =
+            [20_000, 150_000, 4096].map(|limit| NonZeroUsize::new(limit).expect("it is not 0"));
+        Self { connections, requests, queued_requests }
+    }
+}
+
 impl Mode {
     pub fn name(self) -> &'static str {
         match self {
@@ -122,9 +159,19 @@ impl Mode {
 
 impl Config {
     pub fn load(flags: &Flags) -> Result<Self, ConfigError> {
+        Self::read(flags, &Files::default())
+    }
+
+    /// Takes what it can from `given` in place of the disk. Also returns all the files that it read.
+    pub fn load_from(flags: &Flags, given: Snapshot) -> (Result<Self, ConfigError>, Snapshot) {
+        let files = Files::from(given);
+        (Self::read(flags, &files), files.into_used())
+    }
+
+    fn read(flags: &Flags, files: &Files) -> Result<Self, ConfigError> {
         let (text, file) = match &flags.config {
             Some(path) => {
-                Text::read(path).and_then(|text| text.parse().map(|file| (text, file)))?
+                Text::read(path, files).and_then(|text| text.parse().map(|file| (text, file)))?
             }
             None => Default::default(),
         };
@@ -134,13 +181,14 @@ impl Config {
             .map_or(Setting::default_of("--admin", (Ipv4Addr::LOCALHOST, 6446).into()), |admin| {
                 admin.map(|a| a.0)
             });
-        let own: Vec<_> =
-            listeners.iter().map(|listener| &listener.address).chain([&admin]).collect();
+        let metrics = file.metrics.as_ref().map(|metrics| text.locate(metrics).map(|at| at.0));
+        let own = listeners.iter().map(|listener| &listener.address).chain([&admin]);
+        let own: Vec<_> = own.chain(&metrics).collect();
         reject_overlaps(&own)?;
 
         let kubeconfig = Setting::flag("--kubeconfig", flags.kubeconfig.clone())
             .or(text.path(&file.kubeconfig))
-            .map(Kubeconfig::load)
+            .map(|path| Kubeconfig::load(path, files))
             .transpose()?;
         let backends = backends(flags, &file, &text, kubeconfig.as_ref(), &own)?;
         let pki_dir =
@@ -148,7 +196,8 @@ impl Config {
         let terminates = listeners.iter().any(|listener| listener.mode == Mode::Http);
         let group = file.identity.group.as_ref();
         Ok(Self {
-            keys: Keys::load(pki_dir, &file.tls, &text, kubeconfig, terminates)?,
+            keys: Keys::load(pki_dir, (&file.tls, &text, files), kubeconfig, terminates)?.into(),
+            state_dir: flags.state_dir.clone().or(text.path(&file.state_dir).map(|dir| dir.value)),
             local: local(&file, &text, &backends)?,
             header_names: file.identity.header_names(&text)?,
             own_group: group
@@ -163,11 +212,20 @@ impl Config {
                 .shutdown_timeout
                 .map_or(Duration::from_secs(2), |period| period.0),
             ignore_checks: file.health.ignore_checks,
+            discovery: file.discovery.with_defaults(),
+            limits: file.limits,
             log: file.log,
             listeners,
             admin,
+            metrics,
             backends,
         })
+    }
+
+    /// Whether a connection to this address would come back to us.
+    pub fn listens_at(&self, address: SocketAddr) -> bool {
+        let own = self.listeners.iter().map(|listener| &listener.address).chain([&self.admin]);
+        own.chain(&self.metrics).any(|own| host::leads_to(address, own.value))
     }
 }
 
@@ -237,7 +295,7 @@ fn backends(
             return Err(backend.error(format!("too many backends: list at most {MOST_BACKENDS}")));
         }
     }
-    if backends.is_empty() {
+    if backends.is_empty() && file.discovery.dns.is_empty() {
         let aside =
             if kubeconfig.is_some() { " (the kubeconfig points at apilane itself)" } else { "" };
         let origin = flags.config.clone().map_or(Origin::Flag("--backend"), Origin::File);

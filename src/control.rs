@@ -2,31 +2,77 @@
 
 pub mod admin;
 mod api_groups;
+pub mod discovery;
 mod line;
 mod probe;
+mod saved;
+pub mod trial;
 mod vetting;
 
-use tokio::task::JoinSet;
+use std::rc::Rc;
+use std::time::Duration;
 
-use self::line::Caller;
-use crate::config::Config;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use self::discovery::Discovery;
+use crate::policy::health::State;
+use crate::policy::ids::BackendId;
+use crate::upstream::backend::Backend;
 use crate::upstream::cluster::Cluster;
 
-/// Starts the tasks that keep the cluster's picture current. None of them ever ends.
-pub fn start(cluster: &'static Cluster, config: &'static Config, tasks: &mut JoinSet<()>) {
-    let caller: &Caller = Box::leak(Box::new(Caller::new(cluster, config)));
-    let terminates = config.keys.http.is_some();
-    let ids = cluster.fleet().ids();
-    for id in ids {
-        cluster.place(id, &[]);
-        tasks.spawn_local(probe::probe(caller, id, &config.ignore_checks));
-        tasks.spawn_local(probe::canary(caller, id));
-        if terminates {
-            tasks.spawn_local(vetting::vet(caller, id, &config.header_names));
+/// Keeps the cluster's picture current. It never ends, and panics if one of its tasks does.
+pub async fn run(cluster: &'static Cluster, discovery: &'static Discovery) {
+    let mut tasks = JoinSet::new();
+    let set_backends = |tasks: &mut JoinSet<()>, wanted: Vec<_>| {
+        for id in cluster.set_backends(&wanted) {
+            tasks.spawn_local(attend(cluster, id, cluster.backend(id)));
+        }
+    };
+    tasks.spawn_local(cluster.keep_time());
+
+    // Seeds first: until their names are resolved, a saved address could double one of them.
+    set_backends(&mut tasks, discovery.seeds());
+    let located = cluster.until(|fleet| {
+        let tried = |id| fleet.health(id).state != State::Starting;
+        fleet.ids().all(|id| cluster.backend(id).location().is_some() || tried(id))
+    });
+    let _ = timeout(SEED_WAIT, located).await;
+
+    tasks.spawn_local(with_each_config(cluster, || api_groups::follow(cluster)));
+    tasks.spawn_local(with_each_config(cluster, || discovery.follow_endpoints()));
+    tasks.spawn_local(with_each_config(cluster, || discovery.follow_dns()));
+    loop {
+        let reconfigured = cluster.reconfigured.notified();
+        set_backends(&mut tasks, discovery.wanted());
+        tokio::select! {
+            () = reconfigured => {}
+            () = discovery.looked.notified() => {}
+            Some(ended) = tasks.join_next() => ended.expect("no control task panics"),
         }
     }
-    if terminates {
-        tasks.spawn_local(api_groups::follow(caller));
-    }
-    tasks.spawn_local(cluster.keep_time());
 }
+
+/// All that we ask of one backend, for as long as it is one.
+async fn attend(cluster: &'static Cluster, id: BackendId, _slot: Rc<Backend>) {
+    tokio::select! {
+        biased;
+        () = cluster.until(|fleet| !fleet.contains(id)) => {}
+        () = probe::probe(cluster, id) => {}
+        () = probe::canary(cluster, id) => {}
+        () = with_each_config(cluster, || vetting::vet(cluster, id)) => {}
+    }
+}
+
+/// Starts `work` anew at each reload. It may end early, if this config gives it nothing to do.
+async fn with_each_config<F: Future<Output = ()>>(cluster: &Cluster, work: impl Fn() -> F) {
+    loop {
+        tokio::select! {
+            biased;
+            () = cluster.reconfigured.notified() => {}
+            () = async { Box::pin(work()).await; std::future::pending().await } => {}
+        }
+    }
+}
+
+const SEED_WAIT: Duration = Duration::from_secs(1);

@@ -1,6 +1,5 @@
 //! What the Kubernetes API looks like on the wire. Pure: no sockets and no clock.
 
-#[allow(dead_code)]
 pub mod endpoints;
 pub mod event;
 pub mod framing;

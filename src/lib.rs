@@ -3,10 +3,8 @@
 //! The product is the `apilane` program; the library exists so that it can be embedded in one.
 //! Each module below imports only from those above it.
 
-#[allow(dead_code)]
 mod disk;
 mod kube;
-#[allow(dead_code)]
 mod status;
 
 mod net;
@@ -21,6 +19,7 @@ mod upstream;
 
 mod control;
 mod proxy;
+mod supervisor;
 
 mod app;
 

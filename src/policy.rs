@@ -10,6 +10,7 @@ mod pulse;
 pub mod readiness;
 pub mod resume;
 pub mod retry;
+pub mod roster;
 pub mod settings;
 #[cfg(test)]
 mod simulation;

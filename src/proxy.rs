@@ -3,7 +3,7 @@
 mod attempt;
 mod body;
 mod client;
-pub mod drain;
+pub mod door;
 mod exchange;
 pub mod gateway;
 mod http1;
@@ -11,36 +11,41 @@ mod http2;
 mod outbound;
 mod pipe;
 mod queue;
+mod receipt;
 mod refresh;
 mod relocate;
 mod reply;
 mod request;
 mod stream;
 mod subscription;
-pub mod tcp;
+mod tally;
+mod tcp;
 mod tunnel;
 mod watch;
 
-use self::drain::Drain;
 use self::queue::Queue;
-use crate::telemetry::Counters;
+use self::tally::Tally;
+use crate::telemetry::counters::Counters;
 use crate::upstream::cluster::Cluster;
 
 /// What both modes share.
 pub struct Proxy {
     pub cluster: &'static Cluster,
-    pub drain: Drain,
+    pub tcp_clients: Tally,
+    pub http_clients: Tally,
     counters: Counters,
     queue: Queue,
 }
 
 impl Proxy {
     pub fn new(cluster: &'static Cluster) -> Self {
+        let counters = Counters::new();
         Self {
             cluster,
-            drain: Drain::default(),
-            counters: Counters::new(),
-            queue: Queue::new(cluster),
+            tcp_clients: Tally::default(),
+            http_clients: Tally::default(),
+            queue: Queue::new(cluster, counters.waits_refused.clone()),
+            counters,
         }
     }
 }

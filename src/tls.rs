@@ -6,3 +6,4 @@ pub mod identity;
 pub mod material;
 pub mod server;
 mod signature;
+pub mod summary;

@@ -11,7 +11,8 @@ use toml::Spanned;
 
 use super::address::{BackendAddress, ListenAddress};
 use super::error::{ConfigError, Origin, Setting};
-use super::{Log, Mode};
+use super::files::Files;
+use super::{Limits, Log, Mode};
 use crate::kube::front_proxy::HeaderNames;
 use crate::kube::query;
 use crate::kube::version::Minor;
@@ -24,13 +25,17 @@ pub struct File {
     pub local_backend: Option<Spanned<String>>,
     pub mode: Option<Mode>,
     pub admin: Option<Spanned<ListenAddress>>,
+    pub metrics: Option<Spanned<ListenAddress>>,
     pub kubeconfig: Option<Spanned<PathBuf>>,
+    pub state_dir: Option<Spanned<PathBuf>>,
     pub shutdown_timeout: Option<Period>,
     pub listener: Vec<Listener>,
     pub tls: Tls,
     pub identity: Identity,
     pub health: Health,
     pub failover: Failover,
+    pub discovery: Discovery,
+    pub limits: Limits,
     pub log: Log,
 }
 
@@ -87,6 +92,15 @@ pub struct Failover {
     pub warm_custom_resources: Option<bool>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Discovery {
+    endpoints: Option<bool>,
+    pub dns: Vec<BackendAddress>,
+    interval: Option<Period>,
+    forget_after: Option<Delay>,
+}
+
 /// The file as it was read, for line numbers and relative paths.
 #[derive(Default)]
 pub struct Text {
@@ -95,8 +109,8 @@ pub struct Text {
 }
 
 impl Text {
-    pub fn read(path: &Path) -> Result<Self, ConfigError> {
-        match std::fs::read_to_string(path) {
+    pub fn read(path: &Path, files: &Files) -> Result<Self, ConfigError> {
+        match files.read_to_string(path) {
             Ok(content) => Ok(Self { path: path.to_owned(), content }),
             Err(error) => Err(Origin::Flag("--config").error(format!(
                 "cannot read {}: {error}: name a TOML file in UTF-8",
@@ -147,6 +161,17 @@ impl File {
                 .map_or(default.close_draining_after, |delay| delay.0),
             skew: failover.skew.unwrap_or(default.skew),
             min_version: failover.min_version.map(|version| version.0),
+        }
+    }
+}
+
+impl Discovery {
+    pub fn with_defaults(self) -> super::Discovery {
+        super::Discovery {
+            endpoints: self.endpoints.unwrap_or(true),
+            dns: self.dns,
+            interval: self.interval.map_or(Duration::from_secs(10), |period| period.0),
+            forget_after: self.forget_after.map_or(Duration::from_secs(3600), |delay| delay.0),
         }
     }
 }
@@ -229,8 +254,9 @@ fn parse_duration(text: &str) -> Option<Duration> {
 }
 
 /// For the parser's messages that speak of Rust's types.
-const REMEDIES: [(&str, &str); 3] = [
+const REMEDIES: [(&str, &str); 4] = [
     ("map, expected a sequence", "write the heading in double brackets, as in [[listener]]"),
     ("expected a sequence", "write a list in brackets, as in [\"a\", \"b\"]"),
     ("expected a nonzero u32", "write a whole number from 1 up, without quotes"),
+    ("expected a nonzero usize", "write a whole number from 1 up, without quotes"),
 ];

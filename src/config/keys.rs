@@ -6,29 +6,37 @@ use std::sync::Arc;
 use http::HeaderValue;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::sign::CertifiedKey;
+use tokio_rustls::TlsAcceptor;
 
 use super::error::{ConfigError, Setting};
 use super::file::{Text, Tls};
+use super::files::Files;
 use super::kubeconfig::Kubeconfig;
 use super::pem::Pem;
-use crate::tls::client::BackendTrust;
-use crate::tls::material;
+use crate::status::Certificate;
+use crate::tls::client::{BackendTrust, Connector};
+use crate::tls::summary::Bundle;
+use crate::tls::{material, server};
 
+#[derive(Clone)]
 pub struct Keys {
     pub backends: BackendTrust,
     pub verifies_backends: bool,
     pub own: Option<OwnCredentials>,
     pub http: Option<HttpKeys>,
+    pub certificates: Vec<Certificate>,
 }
 
 /// From the kubeconfig; for our own requests only.
+#[derive(Clone)]
 pub struct OwnCredentials {
     pub certificate: Option<Arc<CertifiedKey>>,
     pub authorization: Option<HeaderValue>,
 }
 
+#[derive(Clone)]
 pub struct HttpKeys {
-    pub serving: Arc<CertifiedKey>,
+    pub acceptor: TlsAcceptor,
     pub front_proxy: Arc<CertifiedKey>,
     pub client_cas: Vec<CertificateDer<'static>>,
 }
@@ -36,71 +44,102 @@ pub struct HttpKeys {
 impl Keys {
     pub(super) fn load(
         pki_dir: Option<Setting<PathBuf>>,
-        tls: &Tls,
-        text: &Text,
+        (tls, text, files): (&Tls, &Text, &Files),
         mut kubeconfig: Option<Kubeconfig>,
         terminates: bool,
     ) -> Result<Self, ConfigError> {
         let folder =
             pki_dir.clone().unwrap_or(Setting::default_of("--pki-dir", KUBEADM_PKI.into()));
         let read = |named, key, usual| {
-            Pem::read(
-                text.path(named).unwrap_or_else(|| folder.clone().map(|dir| dir.join(usual))),
-                key,
-            )
+            let path = text.path(named);
+            Pem::read(path.unwrap_or_else(|| folder.clone().map(|dir| dir.join(usual))), key, files)
         };
-        let ca = match kubeconfig.as_mut().and_then(|kubeconfig| kubeconfig.ca.take()) {
-            offered
-                if tls.ca.is_none() && pki_dir.is_none() && (offered.is_some() || !terminates) =>
-            {
-                offered
-            }
-            _ => Some(read(&tls.ca, "tls.ca", "ca.crt")?),
+        let mut certificates = Vec::new();
+
+        let offered = kubeconfig.as_mut().and_then(|kubeconfig| kubeconfig.ca.take());
+        let ca = match tls.ca.is_none() && pki_dir.is_none() && (offered.is_some() || !terminates) {
+            true => offered,
+            false => Some(read(&tls.ca, "tls.ca", "ca.crt")?),
         };
-        let roots = ca.map(|ca| ca.parse(material::roots)).transpose()?;
+        let roots = ca.as_ref().map(|ca| ca.parse(material::roots)).transpose()?;
+        certificates.extend(ca.map(|ca| ca.summary("ca", Bundle::Authorities)).transpose()?);
         let name = (tls.server_name.clone().map(|name| name.0))
             .or_else(|| kubeconfig.as_ref()?.server_name.clone())
             .unwrap_or_else(|| ServerName::try_from("kubernetes").expect("it is a DNS name"));
 
-        let http_keys = || {
-            Ok(HttpKeys {
-                serving: read(&tls.serving_cert, "tls.serving_cert", "apiserver.crt")?
-                    .paired_with(&read(&tls.serving_key, "tls.serving_key", "apiserver.key")?)?,
-                front_proxy: read(
-                    &tls.front_proxy_cert,
-                    "tls.front_proxy_cert",
-                    "front-proxy-client.crt",
-                )?
-                .paired_with(&read(
-                    &tls.front_proxy_key,
-                    "tls.front_proxy_key",
-                    "front-proxy-client.key",
-                )?)?,
-                client_cas: read(&tls.client_ca, "tls.client_ca", "ca.crt")?
-                    .parse(material::certificates)?,
-            })
-        };
-        let verifies_backends = roots.is_some();
-        Ok(Self {
-            http: terminates.then(http_keys).transpose()?,
+        let mut http = None;
+        if terminates {
+            let serving = read(&tls.serving_cert, "tls.serving_cert", "apiserver.crt")?;
+            let serving_pair = serving.paired_with(&read(
+                &tls.serving_key,
+                "tls.serving_key",
+                "apiserver.key",
+            )?)?;
+            let front =
+                read(&tls.front_proxy_cert, "tls.front_proxy_cert", "front-proxy-client.crt")?;
+            let front_key =
+                read(&tls.front_proxy_key, "tls.front_proxy_key", "front-proxy-client.key")?;
+            let front_proxy = front.paired_with(&front_key)?;
+            let client_ca = read(&tls.client_ca, "tls.client_ca", "ca.crt")?;
+            let client_cas = client_ca.parse(material::certificates)?;
+            certificates.extend([
+                client_ca.summary("client_ca", Bundle::Authorities)?,
+                serving.summary("serving", Bundle::Chain)?,
+                front.summary("front_proxy", Bundle::Chain)?,
+            ]);
+            let acceptor = server::acceptor(&serving_pair, &client_cas);
+            http = Some(HttpKeys { acceptor, front_proxy, client_cas });
+        }
+
+        let mut own = None;
+        if let Some(Kubeconfig { certificate_and_key, authorization, .. }) = kubeconfig {
+            let mut certificate = None;
+            if let Some((pem, key)) = certificate_and_key {
+                certificate = Some(pem.paired_with(&key)?);
+                certificates.push(pem.summary("kubeconfig", Bundle::Chain)?);
+            }
             // Credentials are not shown to a server that could be anyone.
-            own: kubeconfig
-                .map(own_credentials)
-                .transpose()?
-                .flatten()
-                .filter(|_| verifies_backends),
-            backends: BackendTrust::new(roots, name),
-            verifies_backends,
-        })
+            own = (roots.is_some() && (certificate.is_some() || authorization.is_some()))
+                .then_some(OwnCredentials { certificate, authorization });
+        }
+        let verifies_backends = roots.is_some();
+        let backends = BackendTrust::new(roots, name);
+        Ok(Self { backends, verifies_backends, own, http, certificates })
+    }
+
+    /// For a client's requests. `None` if they need the front-proxy key, and there is none.
+    pub fn connector(&self, as_front_proxy: bool, protocol: &str) -> Option<Connector> {
+        let key = if as_front_proxy { Some(&self.http.as_ref()?.front_proxy) } else { None };
+        Some(self.backends.connector(key, protocol))
+    }
+
+    pub fn with_http_of(&self, other: &Self) -> Self {
+        let mut certificates = self.certificates.clone();
+        let is_http = |it: &&Certificate| !matches!(&*it.role, "ca" | "kubeconfig");
+        certificates.extend(other.certificates.iter().filter(is_http).cloned());
+        // The front-proxy key is not shown to a server that could be anyone.
+        let Self { backends, own, .. } = if self.verifies_backends { self } else { other }.clone();
+        Self { backends, verifies_backends: true, own, http: other.http.clone(), certificates }
+    }
+
+    pub fn front_proxy_chain(&self) -> Option<&[CertificateDer<'static>]> {
+        Some(&self.http.as_ref()?.front_proxy.cert)
+    }
+
+    pub fn have_credentials(&self) -> bool {
+        self.http.is_some() || self.own.is_some()
     }
 }
 
-fn own_credentials(kubeconfig: Kubeconfig) -> Result<Option<OwnCredentials>, ConfigError> {
-    let Kubeconfig { certificate_and_key, authorization, .. } = kubeconfig;
-    let certificate =
-        certificate_and_key.map(|(certificate, key)| certificate.paired_with(&key)).transpose()?;
-    Ok((certificate.is_some() || authorization.is_some())
-        .then_some(OwnCredentials { certificate, authorization }))
+/// A key is not compared, since it always matches its certificate.
+impl PartialEq for Keys {
+    fn eq(&self, other: &Self) -> bool {
+        let token = |keys: &Self| keys.own.as_ref()?.authorization.clone();
+        self.certificates == other.certificates
+            && self.backends.name() == other.backends.name()
+            && self.http.is_some() == other.http.is_some()
+            && token(self) == token(other)
+    }
 }
 
 const KUBEADM_PKI: &str = "/etc/kubernetes/pki";

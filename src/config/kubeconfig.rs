@@ -10,6 +10,7 @@ use serde::de::IgnoredAny;
 
 use super::address::BackendAddress;
 use super::error::{ConfigError, Origin, Setting};
+use super::files::Files;
 use super::pem::Pem;
 
 pub struct Kubeconfig {
@@ -21,14 +22,14 @@ pub struct Kubeconfig {
 }
 
 impl Kubeconfig {
-    pub fn load(path: Setting<PathBuf>) -> Result<Self, ConfigError> {
-        let text = std::fs::read_to_string(&path.value).map_err(|error| {
+    pub fn load(path: Setting<PathBuf>, files: &Files) -> Result<Self, ConfigError> {
+        let text = files.read_to_string(&path.value).map_err(|error| {
             path.error(format!(
                 "cannot read {}: {error}: name a kubeconfig in UTF-8",
                 path.value.display()
             ))
         })?;
-        let source = Source(&path.value);
+        let source = Source { path: &path.value, files };
         let document: Document = serde_saphyr::from_str(&text).map_err(|error| {
             // Without the parser's words, which quote the text around a token or a key.
             let line = error.location().map_or(1, |at| at.line() as usize);
@@ -88,12 +89,15 @@ fn with_url_port(address: BackendAddress, url: &str) -> BackendAddress {
     }
 }
 
-/// The kubeconfig's path.
-struct Source<'a>(&'a Path);
+struct Source<'a> {
+    /// The kubeconfig's.
+    path: &'a Path,
+    files: &'a Files,
+}
 
 impl Source<'_> {
     fn origin(&self) -> Origin {
-        Origin::File(self.0.to_owned())
+        Origin::File(self.path.to_owned())
     }
 
     fn error(&self, problem: impl Into<String>) -> ConfigError {
@@ -101,7 +105,7 @@ impl Source<'_> {
     }
 
     fn beside(&self, path: &str) -> PathBuf {
-        self.0.parent().unwrap_or(Path::new("")).join(path)
+        self.path.parent().unwrap_or(Path::new("")).join(path)
     }
 
     fn pem(
@@ -113,17 +117,21 @@ impl Source<'_> {
         let Some(data) = given(data) else {
             let path =
                 given(path).map(|path| Setting { value: self.beside(path), origin: self.origin() });
-            return path.map(|path| Pem::read(path, key)).transpose();
+            return path.map(|path| Pem::read(path, key, self.files)).transpose();
         };
         match BASE64_STANDARD.decode(data.split_ascii_whitespace().collect::<String>()) {
-            Ok(content) => Ok(Some(Pem::embedded(content, format!("{key}-data"), self.origin()))),
+            Ok(content) => {
+                Ok(Some(Pem::embedded(content, format!("{key}-data"), self.path.into())))
+            }
             Err(_) => Err(self.error(format!("{key}-data is not base64: copy it again, whole"))),
         }
     }
 
     fn authorization(&self, user: &User) -> Result<Option<HeaderValue>, ConfigError> {
         let token = match (given(&user.token_file), given(&user.token)) {
-            (Some(path), _) => std::fs::read_to_string(self.beside(path))
+            (Some(path), _) => self
+                .files
+                .read_to_string(&self.beside(path))
                 .map_err(|error| self.error(format!("cannot read tokenFile {path}: {error}")))?,
             (None, Some(token)) => token.to_owned(),
             (None, None) => return Ok(None),

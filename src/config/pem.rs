@@ -6,28 +6,33 @@ use std::sync::Arc;
 use rustls::sign::CertifiedKey;
 
 use super::error::{ConfigError, Origin, Setting};
+use super::files::Files;
+use crate::status::Certificate;
 use crate::tls::material::{self, MaterialError};
+use crate::tls::summary::{Bundle, summarise};
 
 pub struct Pem {
     content: Vec<u8>,
     name: String,
+    /// The file that holds it.
+    path: PathBuf,
     origin: Origin,
 }
 
 impl Pem {
     /// `key` is the setting that would name another file.
-    pub fn read(path: Setting<PathBuf>, key: &str) -> Result<Self, ConfigError> {
+    pub fn read(path: Setting<PathBuf>, key: &str, files: &Files) -> Result<Self, ConfigError> {
         let name = path.value.display().to_string();
-        match std::fs::read(&path.value) {
-            Ok(content) => Ok(Self { content, name, origin: path.origin }),
+        match files.read(&path.value) {
+            Ok(content) => Ok(Self { content, name, path: path.value, origin: path.origin }),
             Err(error) => Err(path.error(format!(
                 "cannot read {name}: {error}: check its path and permissions, or set `{key}`"
             ))),
         }
     }
 
-    pub fn embedded(content: Vec<u8>, name: String, origin: Origin) -> Self {
-        Self { content, name, origin }
+    pub fn embedded(content: Vec<u8>, name: String, kubeconfig: PathBuf) -> Self {
+        Self { content, name, origin: Origin::File(kubeconfig.clone()), path: kubeconfig }
     }
 
     pub fn parse<T>(&self, parse: fn(&[u8]) -> Result<T, MaterialError>) -> Result<T, ConfigError> {
@@ -44,6 +49,10 @@ impl Pem {
                 _ => key.error(&error),
             }
         })
+    }
+
+    pub fn summary(&self, role: &str, bundle: Bundle) -> Result<Certificate, ConfigError> {
+        Ok(summarise(role, self.path.clone(), &self.parse(material::certificates)?, bundle))
     }
 
     fn error(&self, error: &MaterialError) -> ConfigError {

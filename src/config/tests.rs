@@ -118,7 +118,7 @@ fn files_saved_on_windows_read_the_same() {
     let toml = as_windows_saves_it("backends = ['a']\nkubeconfig = 'kubeconfig'\n");
     let config = folder.load(&toml, Flags::default()).unwrap();
     assert_eq!(backends(&config), ["a:6443", "b:1"]);
-    assert!(config.keys.own.unwrap().certificate.is_some());
+    assert!(config.keys.own.clone().unwrap().certificate.is_some());
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_kubeconfig_may_be_json_with_everything_embedded() {
     });
     let config = folder.with_kubeconfig(&format!("{text:#}")).unwrap();
     assert_eq!(backends(&config), ["a:443"]);
-    assert_eq!(config.keys.own.unwrap().authorization.unwrap(), "Bearer t");
+    assert_eq!(config.keys.own.clone().unwrap().authorization.unwrap(), "Bearer t");
 }
 
 #[test]

@@ -1,35 +1,69 @@
-//! The admin listener. It runs on the control thread, so that a scrape delays no request.
+//! The admin and metrics listeners. They run on the control thread, so that a scrape delays no
+//! request, and a stuck data thread can still be reported.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{sleep, timeout};
 
 use crate::net::socket;
-use crate::upstream::report::SharedStatus;
+use crate::status::Status;
+use crate::telemetry::Metrics;
 
-#[derive(Clone)]
 pub struct Admin {
-    pub status: SharedStatus,
-    pub metrics: PrometheusHandle,
+    metrics: Metrics,
+    status: ArcSwap<Status>,
+    wanted: Notify,
+    published: Notify,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Routes {
+    All,
+    MetricsOnly,
 }
 
 impl Admin {
-    pub async fn serve(self, listener: TcpListener) {
+    pub fn new(metrics: Metrics) -> Self {
+        Self {
+            metrics,
+            status: ArcSwap::default(),
+            wanted: Notify::new(),
+            published: Notify::new(),
+        }
+    }
+
+    /// The data thread's part: it takes a status only when one is asked for.
+    pub async fn publish(&self, take: impl Fn() -> Status) {
+        loop {
+            self.status.store(take().into());
+            self.published.notify_waiters();
+            self.wanted.notified().await;
+        }
+    }
+
+    pub async fn keep_tidy(&self) {
+        loop {
+            sleep(TIDY_INTERVAL).await;
+            self.metrics.tidy();
+        }
+    }
+
+    pub async fn serve(&'static self, listener: Arc<TcpListener>, routes: Routes) {
         let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
         while let Ok(permit) = room.clone().acquire_owned().await {
             let (stream, _) = socket::accept(&listener).await;
-            let admin = self.clone();
             tokio::spawn(async move {
-                let service = service_fn(|request| {
-                    std::future::ready(Ok::<_, Infallible>(admin.answer(&request)))
+                let service = service_fn(|request| async move {
+                    Ok::<_, Infallible>(self.answer(&request.map(drop), routes).await)
                 });
                 let mut server = http1::Builder::new();
                 server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
@@ -39,32 +73,55 @@ impl Admin {
         }
     }
 
-    fn answer<B>(&self, request: &Request<B>) -> Response<String> {
+    async fn answer(&self, request: &Request<()>, routes: Routes) -> Response<String> {
+        let verdict = |good| if good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         let mut content_type = "text/plain; charset=utf-8";
-        let (status, body) = match request.uri().path() {
+        let (code, body) = match (request.uri().path(), routes) {
             _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
-                (StatusCode::METHOD_NOT_ALLOWED, "the admin listener is read-only\n".to_owned())
+                (StatusCode::METHOD_NOT_ALLOWED, "this listener is read-only\n".to_owned())
             }
-            "/livez" => (StatusCode::OK, "ok\n".to_owned()),
-            "/readyz" => {
-                let status = self.status.load();
-                (
-                    if status.usable { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
-                    status.backends.clone(),
-                )
-            }
-            "/metrics" => {
+            ("/metrics", _) => {
                 content_type = "text/plain; version=0.0.4; charset=utf-8";
-                (StatusCode::OK, self.metrics.render())
+                self.refresh().await;
+                (StatusCode::OK, self.metrics.render(&self.status.load()))
             }
-            _ => (StatusCode::NOT_FOUND, "try /livez, /readyz or /metrics\n".to_owned()),
+            (_, Routes::MetricsOnly) => (StatusCode::NOT_FOUND, "try /metrics\n".to_owned()),
+            ("/livez", _) => {
+                let runs = self.refresh().await;
+                (verdict(runs), if runs { "ok\n" } else { "the data thread is stuck\n" }.to_owned())
+            }
+            ("/readyz", _) => {
+                let (runs, status) = (self.refresh().await, self.status.load());
+                let lines = status.backends.iter().map(|backend| {
+                    format!("{} {}: {}\n", backend.address, backend.state, backend.why)
+                });
+                (verdict(runs && status.ready), lines.collect())
+            }
+            ("/status", _) => {
+                content_type = "application/json";
+                self.refresh().await;
+                match serde_json::to_string_pretty(&**self.status.load()) {
+                    Ok(json) => (StatusCode::OK, json + "\n"),
+                    Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+                }
+            }
+            _ => (StatusCode::NOT_FOUND, "try /livez, /readyz, /status or /metrics\n".to_owned()),
         };
         let mut response = Response::new(body);
-        *response.status_mut() = status;
+        *response.status_mut() = code;
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
         response
+    }
+
+    /// Whether the data thread gave a new status in time.
+    async fn refresh(&self) -> bool {
+        let published = self.published.notified();
+        self.wanted.notify_one();
+        timeout(STUCK_AFTER, published).await.is_ok()
     }
 }
 
 const MOST_CONNECTIONS: usize = 128;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const STUCK_AFTER: Duration = Duration::from_secs(2);
+const TIDY_INTERVAL: Duration = Duration::from_secs(2);

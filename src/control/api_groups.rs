@@ -5,17 +5,18 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::time::{sleep, timeout};
 
-use super::line::Caller;
+use super::line::Line;
 use crate::kube::groups::{API_SERVICES_PATH, Groups};
 use crate::policy::balance::Need;
 use crate::policy::ids::BackendId;
+use crate::upstream::cluster::Cluster;
+use crate::upstream::dial::Purpose;
 
-pub async fn follow(caller: &'static Caller) {
-    let cluster = caller.cluster;
+pub async fn follow(cluster: &'static Cluster) {
     let (mut pause, mut reported) = (LEAST_PAUSE, false);
-    loop {
+    while cluster.config().keys.http.is_some() {
         let id = cluster.when(|fleet| fleet.pick(&Need::default())).await;
-        match read(caller, id).await {
+        match read(cluster, id).await {
             Ok(groups) => {
                 cluster.groups.replace(groups);
                 (pause, reported) = (LEAST_PAUSE, false);
@@ -39,8 +40,9 @@ pub async fn follow(caller: &'static Caller) {
     }
 }
 
-async fn read(caller: &'static Caller, id: BackendId) -> Result<Groups, String> {
-    match caller.read(id, API_SERVICES_PATH).await.map_err(|error| error.to_string())? {
+async fn read(cluster: &'static Cluster, id: BackendId) -> Result<Groups, String> {
+    let mut line = Line::new(cluster, id, Purpose::Own);
+    match line.read(API_SERVICES_PATH).await.map_err(|error| error.to_string())? {
         answer if answer.status != StatusCode::OK => Err(answer.summary()),
         answer => Groups::parse(&answer.body).map_err(|error| error.to_string()),
     }

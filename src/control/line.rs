@@ -2,33 +2,30 @@
 //! connection after each anonymous one.
 
 use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
+use rustls::sign::CertifiedKey;
 
 use crate::config::Config;
-use crate::kube::front_proxy::User;
+use crate::config::keys::{Keys, OwnCredentials};
+use crate::kube::front_proxy::{FrontProxy, User};
 use crate::kube::{OWN_USER_AGENT, status};
 use crate::policy::ids::BackendId;
-use crate::tls::client::Connector;
+use crate::upstream::backend::Backend;
 use crate::upstream::cluster::Cluster;
 use crate::upstream::dial::{Http1, Purpose};
 
 pub const OWN_USER: &str = "system:apilane";
 
 /// The ways in which apilane can identify itself, in the order in which it tries them.
-pub struct Caller {
-    pub cluster: &'static Cluster,
-    credentials: Vec<(Credential, Connector)>,
-    group: HeaderValue,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-enum Credential {
-    FrontProxy,
-    Kubeconfig { authorization: Option<HeaderValue> },
+enum Credential<'a> {
+    FrontProxy(&'a Arc<CertifiedKey>),
+    Kubeconfig(&'a OwnCredentials),
     Anonymous,
 }
 
@@ -48,64 +45,18 @@ pub enum LineError {
 }
 
 pub struct Line {
-    caller: &'static Caller,
+    cluster: &'static Cluster,
     id: BackendId,
+    backend: Rc<Backend>,
     purpose: Purpose,
     /// Who we say that we are, when it is as the front proxy.
     pub user: User,
+    keys: Arc<Keys>,
+    /// In a trial, these and the keys are not the cluster's.
+    trial_names: Option<Rc<FrontProxy>>,
     credential: usize,
     first_tried: Instant,
     connection: Option<Http1>,
-}
-
-impl Caller {
-    pub fn new(cluster: &'static Cluster, config: &Config) -> Self {
-        let keys = &config.keys;
-        let front_proxy =
-            keys.http.as_ref().map(|http| (Credential::FrontProxy, Some(&http.front_proxy)));
-        let kubeconfig = keys.own.as_ref().map(|own| {
-            (
-                Credential::Kubeconfig { authorization: own.authorization.clone() },
-                own.certificate.as_ref(),
-            )
-        });
-        let credentials = [front_proxy, kubeconfig, Some((Credential::Anonymous, None))]
-            .into_iter()
-            .flatten()
-            .map(|(credential, key)| (credential, keys.backends.connector(key, "http/1.1")));
-        Self { cluster, credentials: credentials.collect(), group: config.own_group.clone() }
-    }
-
-    /// Probes need no group, so they assert none.
-    pub fn line(&'static self, id: BackendId, purpose: Purpose) -> Line {
-        let user = User {
-            name: HeaderValue::from_static(OWN_USER),
-            groups: Vec::from_iter((purpose != Purpose::Probe).then(|| self.group.clone())),
-            uid: None,
-            credential_id: None,
-        };
-        Line {
-            caller: self,
-            id,
-            purpose,
-            user,
-            credential: 0,
-            first_tried: Instant::now(),
-            connection: None,
-        }
-    }
-
-    /// Reads one of the cluster's settings with the first credentials that are allowed to.
-    pub async fn read(&'static self, id: BackendId, path: &str) -> Result<Answer, LineError> {
-        let mut line = self.line(id, Purpose::Own);
-        loop {
-            let answer = line.send(Method::GET, path, "", READ_TIMEOUT).await?;
-            let denied = matches!(answer.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
-            if !denied || !line.use_next_credential() || line.is_anonymous() {
-                return Ok(answer);
-            }
-        }
-    }
 }
 
 impl Answer {
@@ -116,8 +67,69 @@ impl Answer {
 }
 
 impl Line {
+    /// Probes need no group, so they assert none.
+    pub fn new(cluster: &'static Cluster, id: BackendId, purpose: Purpose) -> Self {
+        let config = cluster.config();
+        let user = User {
+            name: HeaderValue::from_static(OWN_USER),
+            groups: Vec::from_iter((purpose != Purpose::Probe).then(|| config.own_group.clone())),
+            uid: None,
+            credential_id: None,
+        };
+        Self {
+            cluster,
+            id,
+            backend: cluster.backend(id),
+            purpose,
+            user,
+            keys: config.keys.clone(),
+            trial_names: None,
+            credential: 0,
+            first_tried: Instant::now(),
+            connection: None,
+        }
+    }
+
+    /// With the keys and header names of a config that is not in use yet.
+    pub fn trial(cluster: &'static Cluster, id: BackendId, candidate: &Config) -> Self {
+        let names = cluster.front_proxy.borrow().reconfigured(&candidate.header_names);
+        let line = Self::new(cluster, id, Purpose::Trial);
+        Self { keys: candidate.keys.clone(), trial_names: Some(names.into()), ..line }
+    }
+
+    pub fn backend(&self) -> BackendId {
+        self.id
+    }
+
     pub fn is_anonymous(&self) -> bool {
-        self.caller.credentials[self.credential].0 == Credential::Anonymous
+        matches!(self.credential(), Credential::Anonymous)
+    }
+
+    pub fn header_names(&self) -> Rc<FrontProxy> {
+        self.trial_names.clone().unwrap_or_else(|| self.cluster.front_proxy.borrow().clone())
+    }
+
+    /// For a line that outlives reloads.
+    pub fn adopt_config(&mut self) {
+        let fresh = Self::new(self.cluster, self.id, self.purpose);
+        match Arc::ptr_eq(&self.keys, &fresh.keys) {
+            true => self.user = fresh.user,
+            false => *self = fresh,
+        }
+    }
+
+    /// Reads one of the cluster's settings with the first credentials that are allowed to.
+    pub async fn read(&mut self, path: &str) -> Result<Answer, LineError> {
+        loop {
+            let answer = self.send(Method::GET, path, "", READ_TIMEOUT).await?;
+            if !matches!(answer.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+                return Ok(answer);
+            }
+            if !self.use_next_credential() || self.is_anonymous() {
+                self.start_over();
+                return Ok(answer);
+            }
+        }
     }
 
     /// Moves on to the next credentials while they are not recognised.
@@ -148,12 +160,15 @@ impl Line {
         let mut connection = match self.connection.take().filter(is_usable) {
             Some(connection) => connection,
             None => {
-                let connector = &self.caller.credentials[self.credential].1;
-                self.caller
-                    .cluster
-                    .connect_http1(self.id, connector, self.purpose)
-                    .await
-                    .map_err(LineError::Dial)?
+                let certificate = match self.credential() {
+                    Credential::FrontProxy(key) => Some(key),
+                    Credential::Kubeconfig(own) => own.certificate.as_ref(),
+                    Credential::Anonymous => None,
+                };
+                let connector = self.keys.backends.connector(certificate, "http/1.1");
+                // Boxed, or every line would keep room for a handshake.
+                let dial = Box::pin(self.cluster.connect_http1(self.id, &connector, self.purpose));
+                dial.await.map_err(LineError::Dial)?
             }
         };
         let exchange = async {
@@ -175,6 +190,13 @@ impl Line {
         Ok(Answer { status: head.status, body })
     }
 
+    /// The front proxy's, where there is that key.
+    pub fn use_first_credential(&mut self) {
+        if self.credential > 0 {
+            self.start_over();
+        }
+    }
+
     /// Resolves when the idle connection is closed under us.
     pub async fn lost(&mut self) {
         match &mut self.connection {
@@ -184,12 +206,23 @@ impl Line {
         self.start_over();
     }
 
+    fn credential(&self) -> Credential<'_> {
+        let front_proxy =
+            self.keys.http.as_ref().map(|http| Credential::FrontProxy(&http.front_proxy));
+        let kubeconfig = self.keys.own.as_ref().map(Credential::Kubeconfig);
+        front_proxy
+            .into_iter()
+            .chain(kubeconfig)
+            .nth(self.credential)
+            .unwrap_or(Credential::Anonymous)
+    }
+
     fn start_over(&mut self) {
         (self.credential, self.first_tried, self.connection) = (0, Instant::now(), None);
     }
 
     fn use_next_credential(&mut self) -> bool {
-        let has_next = self.credential + 1 < self.caller.credentials.len();
+        let has_next = !self.is_anonymous();
         if has_next {
             (self.credential, self.connection) = (self.credential + 1, None);
         }
@@ -202,11 +235,10 @@ impl Line {
         path: &str,
         json: &'static str,
     ) -> http::Result<Request<Full<Bytes>>> {
-        let cluster = self.caller.cluster;
         let mut request = Request::builder()
             .method(method)
             .uri(path)
-            .header(header::HOST, cluster.backend(self.id).address.to_string())
+            .header(header::HOST, self.backend.address.to_string())
             .header(header::USER_AGENT, OWN_USER_AGENT)
             .header(header::ACCEPT, "application/json, */*")
             .body(Full::from(json))?;
@@ -214,11 +246,9 @@ impl Line {
         if !json.is_empty() {
             headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
-        match &self.caller.credentials[self.credential].0 {
-            Credential::FrontProxy => {
-                cluster.front_proxy.borrow().assert(&self.user, None, headers)
-            }
-            Credential::Kubeconfig { authorization: Some(token) } => {
+        match self.credential() {
+            Credential::FrontProxy(_) => self.header_names().assert(&self.user, None, headers),
+            Credential::Kubeconfig(OwnCredentials { authorization: Some(token), .. }) => {
                 headers.insert(header::AUTHORIZATION, token.clone());
             }
             _ => {}

@@ -4,17 +4,17 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 
-use super::line::{Caller, Line, LineError, READ_TIMEOUT};
+use super::line::{Line, LineError, READ_TIMEOUT};
 use crate::kube::front_proxy::CONFIG_MAP_PATH;
 use crate::kube::readyz::{self, Readyz};
 use crate::kube::version::Minor;
 use crate::policy::fleet::Observation;
 use crate::policy::ids::BackendId;
+use crate::upstream::cluster::Cluster;
 use crate::upstream::dial::Purpose;
 
-pub async fn probe(caller: &'static Caller, id: BackendId, ignored: &[String]) {
-    let (cluster, path) = (caller.cluster, readyz::path(ignored));
-    let mut line = caller.line(id, Purpose::Probe);
+pub async fn probe(cluster: &'static Cluster, id: BackendId) {
+    let (backend, mut line) = (cluster.backend(id), Line::new(cluster, id, Purpose::Probe));
     let mut version_due: Option<Instant> = None;
     let mut reported_unknown = false;
     loop {
@@ -24,10 +24,13 @@ pub async fn probe(caller: &'static Caller, id: BackendId, ignored: &[String]) {
                 cluster.observe(id, Observation::ProbeConnectionLost);
                 continue;
             }
-            () = cluster.backend(id).probe_due.notified() => {}
+            () = backend.probe_due.notified() => {}
         }
         let outcome = async {
-            let answer = line.get(&path, PROBE_TIMEOUT).await?;
+            line.adopt_config();
+            let (ignored, began) = (&cluster.config().ignore_checks, Instant::now());
+            let answer = line.get(&readyz::path(ignored), PROBE_TIMEOUT).await?;
+            backend.probe_took.set(Some(began.elapsed()));
             let readyz = Readyz::parse(answer.status, &answer.body, ignored);
             // Before the verdict is out, so that no request goes by the version of its last life.
             if cluster.fleet().may_have_restarted(id)
@@ -46,7 +49,7 @@ pub async fn probe(caller: &'static Caller, id: BackendId, ignored: &[String]) {
                     && readyz == Readyz::Pass
                     && !std::mem::replace(&mut reported_unknown, true)
                 {
-                    let backend = cluster.backend(id).address.to_string();
+                    let backend = backend.address.to_string();
                     tracing::warn!(
                         backend,
                         "version unknown, so skew is not checked: allow requests to /version"
@@ -64,11 +67,11 @@ pub async fn probe(caller: &'static Caller, id: BackendId, ignored: &[String]) {
 }
 
 /// With credentials, the canary is a read that needs etcd. Without, it shows that handlers run.
-pub async fn canary(caller: &'static Caller, id: BackendId) {
-    let cluster = caller.cluster;
-    let mut line = caller.line(id, Purpose::Own);
+pub async fn canary(cluster: &'static Cluster, id: BackendId) {
+    let (backend, mut line) = (cluster.backend(id), Line::new(cluster, id, Purpose::Own));
     loop {
-        cluster.backend(id).canary_due.notified().await;
+        backend.canary_due.notified().await;
+        line.adopt_config();
         let path = if line.is_anonymous() { "/version" } else { CONFIG_MAP_PATH };
         let answer = line.get(path, CANARY_TIMEOUT).await;
         let answered = answer.is_ok_and(|answer| !answer.status.is_server_error());

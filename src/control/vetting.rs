@@ -8,32 +8,33 @@ use http::{HeaderValue, Method, StatusCode};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::line::{Caller, OWN_USER, READ_TIMEOUT};
+use super::line::{Line, OWN_USER, READ_TIMEOUT};
 use crate::kube::front_proxy::{CONFIG_MAP_PATH, CREDENTIAL_ID, FrontProxy, HeaderNames};
 use crate::policy::fleet::Observation;
 use crate::policy::health::Trust;
 use crate::policy::ids::BackendId;
+use crate::upstream::cluster::Cluster;
 use crate::upstream::dial::Purpose;
 
 /// `definite` if the backend said no, and not just nothing.
-struct Problem {
+pub struct Problem {
     definite: bool,
-    message: String,
+    pub message: String,
 }
 
-pub async fn vet(caller: &'static Caller, id: BackendId, configured: &HeaderNames) {
-    let (cluster, backend) = (caller.cluster, caller.cluster.backend(id));
+pub async fn vet(cluster: &'static Cluster, id: BackendId) {
+    let (config, backend) = (cluster.config(), cluster.backend(id));
     let (mut last_life, mut pause) = (0, FIRST_PAUSE);
-    backend.distrust.replace("it has not been checked yet".to_owned());
-    loop {
+    while config.keys.http.is_some() {
         let life =
             cluster.when(|fleet| fleet.standing(id).rank.map(|_| fleet.standing(id).life)).await;
         if life != std::mem::replace(&mut last_life, life) {
             pause = FIRST_PAUSE;
         }
         let outcome = async {
-            learn_names(caller, id, configured).await?;
-            review(caller, id).await
+            let mut line = Line::new(cluster, id, Purpose::Own);
+            learn_names(cluster, &mut line, &config.header_names).await?;
+            review(&mut line).await
         };
         let outcome = outcome.await;
         let (address, trusted) = (backend.address.to_string(), cluster.fleet().health(id).trust);
@@ -70,13 +71,13 @@ pub async fn vet(caller: &'static Caller, id: BackendId, configured: &HeaderName
 
 /// Even with names in the configuration: a header that only the cluster lists must be removed too.
 async fn learn_names(
-    caller: &'static Caller,
-    id: BackendId,
+    cluster: &Cluster,
+    line: &mut Line,
     configured: &HeaderNames,
 ) -> Result<(), Problem> {
-    let front_proxy = &caller.cluster.front_proxy;
+    let front_proxy = &cluster.front_proxy;
     // From the cache, which answers even while etcd does not.
-    let read = caller.read(id, &format!("{CONFIG_MAP_PATH}?resourceVersion=0")).await;
+    let read = line.read(&format!("{CONFIG_MAP_PATH}?resourceVersion=0")).await;
     let absent = read.as_ref().is_ok_and(|answer| answer.status == StatusCode::NOT_FOUND);
     let (definite, cause) = match read {
         Ok(answer) if answer.status == StatusCode::OK => match HeaderNames::published(&answer.body)
@@ -110,8 +111,8 @@ async fn learn_names(
 
 /// Asks the backend who it takes us to be. If it ignored the headers, clients could end up running
 /// as the front-proxy certificate's own name.
-async fn review(caller: &'static Caller, id: BackendId) -> Result<(), Problem> {
-    let mut line = caller.line(id, Purpose::Own);
+pub async fn review(line: &mut Line) -> Result<(), Problem> {
+    line.use_first_credential();
     line.user.groups = vec![HeaderValue::from_static(MARKER)];
     line.user.credential_id = Some(HeaderValue::from_static(MARKER));
     let unclear = |cause| Problem {
@@ -128,8 +129,8 @@ async fn review(caller: &'static Caller, id: BackendId) -> Result<(), Problem> {
             let user = &review["status"]["userInfo"];
             let lists_marker =
                 |list: &Value| list.as_array().is_some_and(|list| list.contains(&json!(MARKER)));
-            let extras_arrive = lists_marker(&user["extra"][CREDENTIAL_ID])
-                || !caller.cluster.front_proxy.borrow().writes_extras();
+            let extras_arrive =
+                lists_marker(&user["extra"][CREDENTIAL_ID]) || !line.header_names().writes_extras();
             if user["username"] == OWN_USER && lists_marker(&user["groups"]) && extras_arrive {
                 return Ok(());
             }

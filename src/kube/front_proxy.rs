@@ -76,6 +76,7 @@ pub struct FrontProxy {
     names: Vec<HeaderName>,
     prefixes: Vec<HeaderName>,
     written: HeaderNames,
+    published: HeaderNames,
     credential_id: Option<HeaderName>,
     known: bool,
 }
@@ -108,6 +109,7 @@ impl FrontProxy {
             prefixes: gather(|names| names.extra_prefix.clone()),
             credential_id: prefix.and_then(|prefix| format!("{prefix}{escaped_key}").parse().ok()),
             written,
+            published: published.clone(),
             known,
         }
     }
@@ -117,6 +119,10 @@ impl FrontProxy {
         self.names.extend_from_slice(&earlier.names);
         self.prefixes.extend_from_slice(&earlier.prefixes);
         Self { names: distinct(self.names), prefixes: distinct(self.prefixes), ..self }
+    }
+
+    pub fn reconfigured(&self, configured: &HeaderNames) -> Self {
+        Self::new(configured, &self.published).also_removing(self)
     }
 
     pub fn is_known(&self) -> bool {

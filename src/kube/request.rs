@@ -15,6 +15,8 @@ pub struct Class {
     pub server: Server,
     /// It leads into a pod or a node, where a body may be one half of a conversation.
     pub connects: bool,
+    /// A get or an update of one Lease: what a leader cannot do without.
+    pub lease: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +30,12 @@ pub enum Kind {
     Upgrade {
         watch: bool,
     },
+}
+
+impl Kind {
+    pub fn is_watch(self) -> bool {
+        matches!(self, Self::Watch { .. } | Self::Upgrade { watch: true })
+    }
 }
 
 /// What may be done with a request whose outcome is unknown.
@@ -71,7 +79,10 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap, groups: &Groups
         Method::PUT => Replay::Guarded,
         _ => Replay::Never,
     };
-    Class { kind, replay, server, connects }
+    let lease = (target.group, target.resource) == ("coordination.k8s.io", "leases")
+        && !target.name.is_empty()
+        && (kind == Kind::Read || kind == Kind::Write && method == Method::PUT);
+    Class { kind, replay, server, connects, lease }
 }
 
 /// What a path is about. Parts that it does not name are empty.

@@ -26,6 +26,8 @@ pub enum Reason {
     UnknownOutcome,
     Unauthorized,
     BadRequest,
+    /// One of our limits is reached. The request did not run, so the client may send it again.
+    Overloaded,
 }
 
 impl Reason {
@@ -38,7 +40,9 @@ impl Refusal {
     pub fn response(&self) -> Response<Bytes> {
         let (code, reason) = match self.reason {
             Reason::NoBackend => (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable"),
-            Reason::WatchLater => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
+            Reason::WatchLater | Reason::Overloaded => {
+                (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests")
+            }
             Reason::Upstream => (StatusCode::BAD_GATEWAY, "InternalError"),
             Reason::UnknownOutcome => (StatusCode::GATEWAY_TIMEOUT, "Timeout"),
             Reason::Unauthorized => (StatusCode::UNAUTHORIZED, "Unauthorized"),
@@ -57,7 +61,7 @@ impl Refusal {
         *response.status_mut() = code;
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if self.reason == Reason::WatchLater {
+        if code == StatusCode::TOO_MANY_REQUESTS {
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response

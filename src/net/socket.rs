@@ -4,10 +4,13 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+/// If `shared`, other sockets of this user that say so too can listen on the port.
+pub fn listen(address: SocketAddr, shared: bool) -> io::Result<std::net::TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
@@ -17,6 +20,8 @@ pub fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     // Accepted sockets inherit these, which saves six system calls on each.
     tune(SockRef::from(&socket))?;
     socket.set_nonblocking(true)?;
+    // Given a free choice, the system could pick a port that another is sharing.
+    socket.set_reuse_port(shared && address.port() != 0)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
@@ -39,6 +44,13 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
+/// A connection that has already arrived. It asks the system, which knows before the runtime does.
+pub fn accept_waiting(listener: &TcpListener) -> Option<(TcpStream, SocketAddr)> {
+    let (socket, peer) = SockRef::from(listener).accept().ok()?;
+    socket.set_nonblocking(true).ok()?;
+    TcpStream::from_std(socket.into()).ok().zip(peer.as_socket())
+}
+
 pub async fn connect(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
     let stream = tokio::time::timeout(timeout, TcpStream::connect(address)).await??;
     tune(SockRef::from(&stream))?;
@@ -51,12 +63,17 @@ pub fn discard_on_close(socket: &TcpStream) {
     let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
 }
 
+/// Raises the limit on open descriptors as far as it goes, and returns it.
+pub fn claim_descriptors() -> usize {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
+    getrlimit(Resource::Nofile).current.and_then(|soft| soft.try_into().ok()).unwrap_or(usize::MAX)
+}
+
 /// Whether an error is about this host's resources, and so says nothing of a backend.
 pub fn is_exhaustion(error: &io::Error) -> bool {
-    const ENFILE: i32 = 23;
-    const EMFILE: i32 = 24;
-    matches!(error.raw_os_error(), Some(ENFILE | EMFILE))
-        || error.kind() == io::ErrorKind::OutOfMemory
+    let errno = Errno::from_io_error(error);
+    matches!(errno, Some(Errno::NFILE | Errno::MFILE | Errno::NOMEM | Errno::NOBUFS))
 }
 
 /// These only collect connections whose peer has vanished. Failover is far quicker, and does not
@@ -78,7 +95,8 @@ mod tests {
 
     #[tokio::test]
     async fn both_ends_notice_a_vanished_peer() {
-        let listener = TcpListener::from_std(listen(([127, 0, 0, 1], 0).into()).unwrap()).unwrap();
+        let listener =
+            TcpListener::from_std(listen(([127, 0, 0, 1], 0).into(), false).unwrap()).unwrap();
         let dialed = connect(listener.local_addr().unwrap(), USER_TIMEOUT).await.unwrap();
         for stream in [dialed, accept(&listener).await.0] {
             let socket = SockRef::from(&stream);

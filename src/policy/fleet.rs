@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Ticket;
 use super::health::{Health, Rank, State, Trust};
-use super::ids::BackendId;
+use super::ids::{BackendId, BackendSet};
 use super::readiness::Unreachable;
 use super::settings::Settings;
 use crate::kube::readyz::Readyz;
@@ -46,6 +46,8 @@ pub enum Observation {
 pub enum Output {
     Probe(BackendId),
     Canary(BackendId),
+    /// A removed backend has finished its work, and is no longer among [`Fleet::ids`].
+    Left(BackendId),
     /// Something changed that waiting or established work may have to act on.
     Changed,
 }
@@ -80,7 +82,10 @@ pub struct Standing {
 #[derive(Debug)]
 pub struct Fleet {
     pub(super) settings: Settings,
+    /// By slot. One that has left stays, gone, so that an old id still finds an answer.
     pub(super) members: Vec<Member>,
+    present: BackendSet,
+    epoch: u32,
     pub(super) local: Option<BackendId>,
     /// The local backend's last known version, which outlives its restart.
     pub(super) local_version: Option<Minor>,
@@ -99,6 +104,8 @@ pub(super) struct Member {
     /// When it last became usable or unusable.
     pub usability_changed: Instant,
     is_local: bool,
+    /// Its place in the operator's list.
+    position: usize,
     /// The last life in which it was healthy.
     healthy_life: u32,
     shunned_since: Option<Instant>,
@@ -109,20 +116,12 @@ pub(super) struct Member {
 }
 
 impl Fleet {
-    pub fn new(backends: usize, settings: Settings, seed: u64, now: Instant) -> Self {
-        let member = |_| Member {
-            health: Health::new(now),
-            standing: Standing { gone: true, ..Standing::default() },
-            usability_changed: now,
-            is_local: false,
-            healthy_life: 0,
-            shunned_since: None,
-            probe_wanted: true,
-            jitter: 1.0,
-        };
+    pub fn new(settings: Settings, seed: u64, now: Instant) -> Self {
         Self {
             settings,
-            members: BackendId::all(backends).map(member).collect(),
+            members: Vec::new(),
+            present: BackendSet::default(),
+            epoch: 0,
             local: None,
             local_version: None,
             now,
@@ -133,8 +132,49 @@ impl Fleet {
         }
     }
 
+    pub fn configure(&mut self, settings: Settings) {
+        self.settings = settings;
+        self.outputs.push_back(Output::Changed);
+    }
+
+    /// Puts a new backend in a slot that is free, and no further than one past the last in use.
+    pub fn admit(&mut self, id: BackendId) {
+        let member = Member {
+            health: Health::new(self.now),
+            standing: Standing { gone: true, ..Standing::default() },
+            usability_changed: self.now,
+            is_local: false,
+            position: id.index(),
+            healthy_life: 0,
+            shunned_since: None,
+            probe_wanted: true,
+            jitter: 1.0,
+        };
+        match self.members.get_mut(id.index()) {
+            Some(slot) => *slot = member,
+            None => self.members.push(member),
+        }
+        self.present.insert(id);
+    }
+
+    /// Says which backends are wanted, in the operator's order. The others drain, and then leave.
+    pub fn arrange(&mut self, wanted: &[BackendId]) {
+        for id in self.ids() {
+            let (member, position) =
+                (&mut self.members[id.index()], wanted.iter().position(|&other| other == id));
+            member.health.removed = position.is_none();
+            member.position = position.unwrap_or(usize::MAX);
+        }
+        self.review();
+    }
+
     pub fn ids(&self) -> impl Iterator<Item = BackendId> + Clone + use<> {
-        BackendId::all(self.members.len())
+        let present = self.present;
+        BackendId::all(self.members.len()).filter(move |&id| present.contains(id))
+    }
+
+    pub fn contains(&self, id: BackendId) -> bool {
+        self.present.contains(id)
     }
 
     pub fn local(&self) -> Option<BackendId> {
@@ -162,7 +202,7 @@ impl Fleet {
 
     /// Rises whenever a backend that has started anew becomes healthy.
     pub fn epoch(&self) -> u32 {
-        self.members.iter().map(|member| member.healthy_life).sum()
+        self.epoch
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
@@ -246,13 +286,30 @@ impl Fleet {
     }
 
     fn review(&mut self) {
-        self.local = self.ids().find(|id| self.members[id.index()].is_local);
+        self.ids().for_each(|id| self.release(id));
+        let member = |id: &BackendId| &self.members[id.index()];
+        let own = self.ids().filter(|id| member(id).is_local && !member(id).health.removed);
+        self.local = own.min_by_key(|id| member(id).position);
         self.local_version =
             self.local.and_then(|id| self.health(id).version.or(self.local_version));
         self.ids().for_each(|id| self.compare(id));
         self.ids().for_each(|id| self.update_state(id));
         self.ids().for_each(|id| self.update_standing(id));
         self.ids().for_each(|id| self.ask(id));
+    }
+
+    fn release(&mut self, id: BackendId) {
+        let member = &mut self.members[id.index()];
+        if member.health.removed && member.health.active == 0 {
+            member.standing = Standing {
+                pressure: Pressure::Expel,
+                condemned: true,
+                gone: true,
+                ..Standing::default()
+            };
+            self.present.remove(id);
+            self.outputs.extend([Output::Left(id), Output::Changed]);
+        }
     }
 
     fn others(&self, id: BackendId) -> impl Iterator<Item = &Health> {
@@ -330,8 +387,8 @@ impl Fleet {
 
         let member = &mut self.members[id.index()];
         member.shunned_since = shunned_since;
-        if member.health.is_healthy() {
-            member.healthy_life = standing.life;
+        if member.health.is_healthy() && member.healthy_life != standing.life {
+            (member.healthy_life, self.epoch) = (standing.life, self.epoch + 1);
         }
         let restarted = standing.life != member.standing.life;
         if restarted {
@@ -350,9 +407,7 @@ impl Fleet {
     fn ask(&mut self, id: BackendId) {
         let (now, patience) = (self.now, self.settings.patience);
         let interval = self.settings.interval(self.local.is_some());
-        let evidence_wanted = self
-            .members
-            .iter()
+        let evidence_wanted = (self.ids().map(|id| &self.members[id.index()]))
             .any(|member| !member.standing.condemned && member.health.pulse.awaits_evidence(now));
         let compare_since =
             self.others(id).filter_map(|other| other.pulse.needs_comparison(patience, now)).max();
@@ -384,6 +439,10 @@ impl Traffic<'_> {
 
     pub fn active(&mut self, change: i32) {
         self.0.active = self.0.active.saturating_add_signed(change);
+    }
+
+    pub fn watches(&mut self, change: i32) {
+        self.0.watches = self.0.watches.saturating_add_signed(change);
     }
 
     pub fn begin_wait(&mut self) -> Ticket {

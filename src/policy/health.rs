@@ -39,6 +39,18 @@ pub enum Trust {
     Rejected,
 }
 
+pub const CAUSES: [&str; 9] = [
+    "refused",
+    "timeout",
+    "silent",
+    "error",
+    "lagging",
+    "failing_checks",
+    "shutdown",
+    "starting",
+    "removed",
+];
+
 #[derive(Debug)]
 pub struct Health {
     pub state: State,
@@ -50,6 +62,10 @@ pub struct Health {
     pub connections: u32,
     /// Requests, watches and relays on it now.
     pub active: u32,
+    /// The watches among those.
+    pub watches: u32,
+    /// It is no longer wanted as a backend, and only finishes its work.
+    pub(super) removed: bool,
     pub(super) readiness: Readiness,
     pub(super) pulse: Pulse,
     /// Since when nothing has been wrong with it, while it is not ready yet.
@@ -72,6 +88,8 @@ impl Health {
             trust: Trust::Pending,
             connections: 0,
             active: 0,
+            watches: 0,
+            removed: false,
             readiness: Readiness::new(),
             pulse: Pulse::default(),
             recovering_since: None,
@@ -87,6 +105,7 @@ impl Health {
     /// `None` if it must get no new work at all.
     pub fn rank(&self) -> Option<Rank> {
         match (self.state, &self.readiness.verdict) {
+            _ if self.removed => None,
             (State::Ready, Verdict::Unjudged(_)) => Some(Rank::Unjudged),
             (State::Ready, _) => Some(Rank::Ready),
             _ if self.recovering_since.is_some() => Some(Rank::Recovering),
@@ -118,9 +137,33 @@ impl Health {
         &self.readiness.failing
     }
 
+    /// In a word, one of [`CAUSES`], what is wrong with it.
+    pub fn cause(&self) -> &'static str {
+        match &self.readiness.verdict {
+            _ if self.removed => "removed",
+            Verdict::Passing | Verdict::Unjudged(_) => "lagging",
+            Verdict::Starting(_) => "starting",
+            Verdict::Failing => "failing_checks",
+            Verdict::Stopping { .. } => "shutdown",
+            Verdict::Unreachable(Unreachable::Refused) => "refused",
+            Verdict::Unreachable(Unreachable::TimedOut) => "timeout",
+            Verdict::Unreachable(Unreachable::Silent) => "silent",
+            Verdict::Unreachable(Unreachable::Other(_)) => "error",
+        }
+    }
+
+    pub fn refuses_probes(&self) -> bool {
+        matches!(self.readiness.verdict, Verdict::Unjudged(_))
+    }
+
     /// Brings the state up to date with the facts. `alone` is true when no other backend is ready.
     pub(super) fn review(&mut self, alone: bool, settings: &Settings, now: Instant) {
         let state = match self.fault() {
+            fault if self.removed => {
+                self.recovering_since = None;
+                let gone = |state: &State| matches!(state, State::Down | State::Starting);
+                fault.filter(gone).unwrap_or(State::Draining)
+            }
             Some(state) => {
                 self.recovering_since = None;
                 state
@@ -189,6 +232,7 @@ impl Health {
 
     fn explain(&self) -> String {
         match &self.readiness.verdict {
+            _ if self.removed => "it has been removed, and only finishes its work".into(),
             _ if self.recovering_since.is_some() => "passes again, but not for long enough".into(),
             Verdict::Passing | Verdict::Unjudged(_) if self.pulse.lagging => {
                 "leaves requests unanswered while another backend answers".into()

@@ -2,7 +2,7 @@
 
 pub const MOST_BACKENDS: usize = u64::BITS as usize;
 
-/// A backend's place in the configured list.
+/// A backend's slot. It is given to another only after all work on this one has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BackendId(u8);
 

@@ -56,7 +56,8 @@ impl Simulation {
     /// Three ready servers, the first of them local.
     fn new(seed: u64, settings: Settings) -> Self {
         let now = Instant::now();
-        let fleet = Fleet::new(3, settings, seed, now);
+        let mut fleet = Fleet::new(settings, seed, now);
+        BackendId::all(3).for_each(|id| fleet.admit(id));
         let need = Need { floor: Floor::Component(CLIENT_VERSION), ..Need::default() };
         let mut shell = Shell { world: World::new(seed), fleet, now, need };
         shell.observe(world::ids()[0], Observation::Local(true));

@@ -48,7 +48,8 @@ impl Origin {
 
 impl Exchange<'_> {
     pub(super) async fn attempt(&self, id: BackendId) -> Result<Answer, Failure> {
-        let mut work = Work::begin(self.client.cluster(), id);
+        let is_watch = self.outbound.class.kind.is_watch();
+        let mut work = Work::begin(self.client.cluster(), id, is_watch);
         let (response, carrier) = match self.outbound.class.kind {
             Kind::Upgrade { .. } => Box::pin(self.over_http1(id)).await?,
             _ => self.over_http2(id).await?,
@@ -97,9 +98,9 @@ impl Exchange<'_> {
     /// with the answer.
     async fn over_http1(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
         let cluster = self.client.cluster();
-        let (front_proxy, bare) = &self.client.gateway.upgrade_connectors;
-        let connector =
-            if self.outbound.credential.proof() == Proof::FrontProxy { front_proxy } else { bare };
+        let as_front_proxy = self.outbound.credential.proof() == Proof::FrontProxy;
+        let connector = cluster.config().keys.connector(as_front_proxy, "http/1.1");
+        let connector = &connector.ok_or_else(Failure::keyless)?;
         let mut connection = tokio::select! {
             biased;
             dialed = cluster.connect_http1(id, connector, Purpose::Client) => dialed.map_err(Failure::unsent)?,

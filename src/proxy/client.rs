@@ -2,12 +2,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::sync::{self, Arc};
 
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use rustls::pki_types::{CertificateDer, UnixTime};
+use tokio::time::timeout;
 
+use super::door::{RESERVE_STAY, Seat};
 use super::gateway::Gateway;
+use crate::config::keys::Keys;
 use crate::kube::front_proxy::User;
 use crate::kube::status::{Reason, Refusal};
 use crate::policy::balance::{Floor, Need};
@@ -19,6 +23,9 @@ use crate::upstream::pool::Proof;
 pub struct Client {
     pub gateway: &'static Gateway,
     pub address: IpAddr,
+    /// Gone when its connection is, though some of its work may still be winding up.
+    pub seat: Weak<Seat>,
+    pub in_reserve: bool,
     pub backend: Cell<Option<BackendId>>,
     chain: Vec<CertificateDer<'static>>,
     judgement: RefCell<Judgement>,
@@ -38,6 +45,8 @@ struct Judgement {
     user: Result<Option<Rc<User>>, IdentityError>,
     /// In Unix time.
     holds_until: u64,
+    /// Those by which it was made.
+    keys: sync::Weak<Keys>,
 }
 
 impl Credential {
@@ -55,13 +64,16 @@ impl Client {
         gateway: &'static Gateway,
         chain: &[CertificateDer<'static>],
         address: IpAddr,
+        seat: &Rc<Seat>,
     ) -> Self {
         Self {
             gateway,
             address: address.to_canonical(),
+            seat: Rc::downgrade(seat),
+            in_reserve: seat.in_reserve,
             backend: Cell::new(None),
             chain: chain.to_vec(),
-            judgement: Judgement { user: Ok(None), holds_until: 0 }.into(),
+            judgement: Judgement { user: Ok(None), holds_until: 0, keys: sync::Weak::new() }.into(),
             salt: fastrand::usize(..),
             watch_headers: RefCell::default(),
         }
@@ -69,6 +81,16 @@ impl Client {
 
     pub fn cluster(&self) -> &'static Cluster {
         self.gateway.proxy.cluster
+    }
+
+    /// Resolves when the connection is to take no more requests.
+    pub async fn dismissed(&self) {
+        let cluster = self.cluster();
+        let stopping = cluster.until(|_| cluster.is_stopping());
+        match self.in_reserve {
+            true => drop(Box::pin(timeout(RESERVE_STAY, stopping)).await),
+            false => stopping.await,
+        }
     }
 
     pub fn need(&self, floor: Floor, proof: Proof) -> Need {
@@ -113,14 +135,15 @@ impl Client {
             return Ok(None);
         }
         let (mut judgement, now) = (self.judgement.borrow_mut(), UnixTime::now());
+        let keys = &self.cluster().config().keys;
         // Go compares with the fraction of a second, so the last whole second is already too late.
-        if now.as_secs() >= judgement.holds_until {
-            *judgement = match identify(&self.chain, &self.gateway.client_cas, now) {
-                Ok((user, until)) => {
-                    Judgement { user: Ok(Some(Rc::new(user))), holds_until: until }
-                }
-                Err(error) => Judgement { user: Err(error), holds_until: now.as_secs() + 1 },
+        if now.as_secs() >= judgement.holds_until || judgement.keys.as_ptr() != Arc::as_ptr(keys) {
+            let roots = keys.http.as_ref().map_or(&[][..], |keys| &keys.client_cas);
+            let (user, holds_until) = match identify(&self.chain, roots, now) {
+                Ok((user, until)) => (Ok(Some(Rc::new(user))), until),
+                Err(error) => (Err(error), now.as_secs() + 1),
             };
+            *judgement = Judgement { user, holds_until, keys: Arc::downgrade(keys) };
         }
         judgement.user.clone()
     }

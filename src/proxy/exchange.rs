@@ -13,7 +13,7 @@ use super::attempt::Answer;
 use super::body::{Body, Source};
 use super::client::Client;
 use super::outbound::Outbound;
-use crate::kube::request::{self, Kind, Replay};
+use crate::kube::request::{self, Replay};
 use crate::kube::status::{Notice, Reason, Refusal};
 use crate::policy::balance::Need;
 use crate::policy::fleet::Observation;
@@ -160,7 +160,7 @@ impl<'a> Exchange<'a> {
         };
         // The client's other requests may find a backend first, and this one should follow them.
         let need = || Need { current: self.client.backend.get(), ..need };
-        self.client.gateway.proxy.queue.backend(need, deadline).await
+        self.client.gateway.proxy.queue.backend(need, self.outbound.class.lease, deadline).await
     }
 
     /// Resolves when there is a better thing to do than to wait for the copies in flight.
@@ -223,10 +223,10 @@ impl<'a> Exchange<'a> {
     fn lost(&self, id: BackendId, failure: Failure, progress: &mut Progress) -> Next {
         let gateway = self.client.gateway;
         let cluster = self.client.cluster();
-        let (address, fleet) = (&cluster.backend(id).address, cluster.fleet());
+        let (backend, fleet) = (cluster.backend(id), cluster.fleet());
         // If we closed the connection ourselves, h2's "broken pipe" would mislead.
         let cause = if fleet.standing(id).gone { &fleet.health(id).why } else { &failure.cause };
-        progress.last_cause = format!("{address}: {cause}");
+        progress.last_cause = format!("{}: {cause}", backend.address);
         let next = progress.attempts.lost(
             id,
             failure.loss,
@@ -271,8 +271,7 @@ impl<'a> Exchange<'a> {
                 format!("no apiserver took the request, so it did not run ({cause})"),
             ),
         };
-        let is_watch = matches!(class.kind, Kind::Watch { .. } | Kind::Upgrade { watch: true });
-        Err(if is_watch { Reason::WatchLater } else { reason }.because(message))
+        Err(if class.kind.is_watch() { Reason::WatchLater } else { reason }.because(message))
     }
 }
 

@@ -1,26 +1,22 @@
 //! `http` mode: terminates TLS and hands the connection to the driver for its protocol.
 
 use std::cell::{Cell, RefCell};
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rustls::pki_types::CertificateDer;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 
 use super::client::Client;
+use super::door::{RESERVE_STAY, Seat};
 use super::refresh::Refresher;
+use super::tally::Tally;
 use super::{Proxy, http1, http2};
-use crate::config::Config;
-use crate::config::keys::HttpKeys;
 use crate::net::read_ahead::ReadAhead;
 use crate::policy::retry::{Budget, DeadGroups};
-use crate::tls;
-use crate::tls::client::Connector;
 use crate::upstream::pool::Pool;
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,12 +25,10 @@ pub const LARGEST_HEAD: usize = 1 << 20;
 
 /// What all clients of `http` mode share.
 pub struct Gateway {
-    pub(super) proxy: &'static Proxy,
-    acceptor: TlsAcceptor,
-    pub(super) client_cas: Vec<CertificateDer<'static>>,
-    pub(super) pool: Pool,
-    /// HTTP/1.1, for upgrades: with the front-proxy certificate, and with none.
-    pub(super) upgrade_connectors: (Connector, Connector),
+    pub proxy: &'static Proxy,
+    pub pool: Pool,
+    /// Requests and watches in progress.
+    pub(super) requests: Tally,
     pub(super) budget: RefCell<Budget>,
     pub(super) dead_groups: RefCell<DeadGroups>,
     /// A permit for each byte of request bodies that is kept for a resend.
@@ -46,39 +40,37 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn new(proxy: &'static Proxy, config: &Config, keys: &HttpKeys) -> Self {
-        let connectors = |protocol| {
-            let trust = &config.keys.backends;
-            (trust.connector(Some(&keys.front_proxy), protocol), trust.connector(None, protocol))
-        };
-        let (front_proxy, bare) = connectors("h2");
+    pub fn new(proxy: &'static Proxy) -> Self {
         Self {
             proxy,
-            acceptor: tls::server::acceptor(&keys.serving, &keys.client_cas),
-            client_cas: keys.client_cas.clone(),
-            pool: Pool::new(proxy.cluster, front_proxy, bare),
-            upgrade_connectors: connectors("http/1.1"),
+            pool: Pool::new(proxy.cluster),
+            requests: Tally::default(),
             budget: Budget::new(Instant::now()).into(),
             dead_groups: RefCell::default(),
             replay_memory: Semaphore::new(REPLAY_MEMORY),
             moves: Semaphore::new(MOVES_AT_ONCE),
-            refresher: Refresher::new(config.warm_custom_resources),
+            refresher: Refresher::default(),
             last_end_logged: Cell::new(None),
         }
     }
 
-    pub async fn serve(&'static self, socket: TcpStream, peer: SocketAddr) {
-        let _open = self.proxy.drain.hold();
-        self.proxy.counters.http_connections.increment(1);
-        let handshake = timeout(HANDSHAKE_TIMEOUT, self.acceptor.accept(ReadAhead::new(socket)));
-        let Ok(Ok(tls)) = handshake.await else { return };
-        let session = tls.get_ref().1;
-        let client =
-            Rc::new(Client::new(self, session.peer_certificates().unwrap_or_default(), peer.ip()));
+    pub(super) async fn serve(&'static self, socket: TcpStream, peer: IpAddr, seat: Seat) {
+        let Some(acceptor) =
+            self.proxy.cluster.config().keys.http.as_ref().map(|keys| keys.acceptor.clone())
+        else {
+            return;
+        };
+        let patience = if seat.in_reserve { RESERVE_STAY } else { HANDSHAKE_TIMEOUT };
+        let Ok(Ok(tls)) = timeout(patience, acceptor.accept(ReadAhead::new(socket))).await else {
+            return;
+        };
+        let (session, seat) = (tls.get_ref().1, Rc::new(seat));
+        let chain = session.peer_certificates().unwrap_or_default();
+        let client = Rc::new(Client::new(self, chain, peer, &seat));
         // A task of its own, so that a connection keeps the state of one protocol and no handshake.
         match session.alpn_protocol() {
-            Some(b"h2") => spawn_local(http2::serve(client, tls, self.proxy.drain.hold())),
-            _ => spawn_local(http1::serve(client, tls, self.proxy.drain.hold())),
+            Some(b"h2") => spawn_local(http2::serve(client, tls, seat)),
+            _ => spawn_local(http1::serve(client, tls, seat)),
         };
     }
 }

@@ -12,15 +12,14 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio_rustls::server::TlsStream;
 
 use super::client::Client;
-use super::drain::Open;
+use super::door::{RESERVE_STAY, Seat};
 use super::gateway::LARGEST_HEAD;
 use super::outbound::MOST_HEADERS;
 use super::reply::Reply;
 use super::{pipe, request};
 use crate::net::read_ahead::ReadAhead;
 
-pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _open: Open<'static>) {
-    let cluster = client.cluster();
+pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _seat: Rc<Seat>) {
     let service = service_fn(|request: Request<Incoming>| {
         let ((head, body), (writer, reader)) = (request.into_parts(), pipe::new());
         request::accept(&client, head, body.into(), Reply::Http1(writer));
@@ -29,13 +28,13 @@ pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _open: Open<'s
     let mut server = http1::Builder::new();
     server
         .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT)
+        .header_read_timeout(if client.in_reserve { RESERVE_STAY } else { IDLE_TIMEOUT })
         .max_buf_size(LARGEST_HEAD)
         .max_headers(MOST_HEADERS);
     let mut connection = pin!(server.serve_connection(TokioIo::new(tls), service).with_upgrades());
     tokio::select! {
         _ = connection.as_mut() => return,
-        () = cluster.until(|_| cluster.is_stopping()) => connection.as_mut().graceful_shutdown(),
+        () = client.dismissed() => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
 }

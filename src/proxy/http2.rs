@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 
 use super::client::Client;
-use super::drain::Open;
+use super::door::{RESERVE_STAY, Seat};
 use super::gateway::{HANDSHAKE_TIMEOUT, LARGEST_HEAD};
 use super::reply::Reply;
 use super::request;
@@ -20,20 +20,19 @@ use crate::net::read_ahead::ReadAhead;
 pub fn serve(
     client: Rc<Client>,
     tls: TlsStream<ReadAhead>,
-    open: Open<'static>,
+    seat: Rc<Seat>,
 ) -> impl Future<Output = ()> {
     // Before the future is made, which would otherwise keep room for the TLS state twice.
     let cork = Cork::new(tls);
     async move {
-        let _open = open;
+        let _seat = seat;
         let Some(mut connection) = Box::pin(handshake(&cork)).await else {
             return;
         };
-        let cluster = client.cluster();
-        let mut stopping = pin!(cluster.until(|_| cluster.is_stopping()));
+        let mut dismissed = pin!(client.dismissed());
         let mut draining = false;
-        poll_fn(|cx| {
-            if !draining && stopping.as_mut().poll(cx).is_ready() {
+        let served = poll_fn(|cx| {
+            if !draining && dismissed.as_mut().poll(cx).is_ready() {
                 connection.graceful_shutdown();
                 draining = true;
             }
@@ -48,8 +47,12 @@ pub fn serve(
                 Poll::Ready(Err(_)) => Poll::Ready(()),
                 _ => Poll::Pending,
             }
-        })
-        .await;
+        });
+        match client.in_reserve {
+            // Its GOAWAY waits for an answer that may never come.
+            true => drop(Box::pin(timeout(2 * RESERVE_STAY, served)).await),
+            false => served.await,
+        }
     }
 }
 

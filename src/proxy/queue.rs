@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use tokio::sync::Semaphore;
+use metrics::Counter;
 use tokio::time::timeout;
 
+use super::tally::Tally;
 use crate::policy::balance::Need;
 use crate::policy::fleet::TICK;
 use crate::policy::ids::BackendId;
@@ -12,25 +13,31 @@ use crate::upstream::cluster::Cluster;
 
 pub struct Queue {
     cluster: &'static Cluster,
-    places: Semaphore,
+    waiting: Tally,
+    refused: Counter,
 }
 
 impl Queue {
-    pub fn new(cluster: &'static Cluster) -> Self {
-        Self { cluster, places: Semaphore::new(PLACES) }
+    pub fn new(cluster: &'static Cluster, refused: Counter) -> Self {
+        Self { cluster, waiting: Tally::default(), refused }
     }
 
     /// The backend for a need. `deadline` is asked for only if there is none right now.
     pub async fn backend(
         &self,
         need: impl Fn() -> Need,
+        lease: bool,
         deadline: impl FnOnce() -> Option<Instant>,
     ) -> Option<BackendId> {
         let found = self.cluster.fleet().pick(&need());
         match found {
             Some(id) => Some(id),
             None => {
-                let _place = self.places.try_acquire().ok()?;
+                let limit = self.cluster.config().limits.queued_requests.get();
+                let Some(_place) = self.waiting.hold_within(limit, lease) else {
+                    self.refused.increment(1);
+                    return None;
+                };
                 Box::pin(self.wait(need, deadline())).await
             }
         }
@@ -61,5 +68,3 @@ impl Queue {
         }
     }
 }
-
-const PLACES: usize = 4096;

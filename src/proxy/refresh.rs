@@ -33,8 +33,8 @@ use crate::kube::{OWN_USER_AGENT, query};
 use crate::policy::ids::BackendId;
 use crate::policy::resume::watch_query;
 
+#[derive(Default)]
 pub struct Refresher {
-    warms_custom_resources: bool,
     queue: RefCell<VecDeque<Weak<Subscription>>>,
     workers: Cell<usize>,
     /// For the fleet's epoch in `floors_epoch`.
@@ -43,16 +43,6 @@ pub struct Refresher {
 }
 
 impl Refresher {
-    pub fn new(warms_custom_resources: bool) -> Self {
-        Self {
-            warms_custom_resources,
-            queue: RefCell::default(),
-            workers: Cell::new(0),
-            floors: RefCell::default(),
-            floors_epoch: Cell::new(0),
-        }
-    }
-
     pub fn enqueue(&'static self, subscription: &Rc<Subscription>) {
         let nowhere_to_move = subscription.client.cluster().fleet().ids().count() < 2;
         let mut queue = self.queue.borrow_mut();
@@ -112,7 +102,8 @@ impl Refresher {
     }
 
     async fn find_floor(&self, subscription: &Subscription) -> Option<NonZeroU64> {
-        if self.warms_custom_resources || subscription.class.server != Server::Custom {
+        let warms_custom = subscription.client.cluster().config().warm_custom_resources;
+        if warms_custom || subscription.class.server != Server::Custom {
             let ids = subscription.client.cluster().fleet().ids();
             for id in ids.filter(|&id| subscription.backend.get() != Some(id)) {
                 let _ = timeout(LONGEST_WARM_UP, warm(subscription, id)).await;

@@ -15,7 +15,9 @@ use super::body::Body;
 use super::client::Client;
 use super::exchange::Exchange;
 use super::outbound::Outbound;
+use super::receipt::Receipt;
 use super::reply::Reply;
+use super::tally::Held;
 use super::{tunnel, watch};
 use crate::kube::groups::Server;
 use crate::kube::precondition::names_resource_version;
@@ -26,26 +28,46 @@ use crate::kube::status::{Reason, Refusal};
 pub fn accept(client: &Rc<Client>, mut head: http::request::Parts, body: Body, reply: Reply) {
     let (gateway, cluster) = (client.gateway, client.cluster());
     let class = classify(&head.method, &head.uri, &head.headers, &cluster.groups.borrow());
-    gateway.proxy.counters.requests(class.kind).increment(1);
+    let config = cluster.config();
+    let receipt = Receipt::new(client, &head, class.kind, config.log.access);
+    let method = head.method.clone();
+    let held = gateway.requests.hold_within(config.limits.requests.get(), class.lease);
+    let Some(held) = held.filter(|_| class.lease || !client.in_reserve) else {
+        let limit = if client.in_reserve { "connections" } else { "requests" };
+        gateway.proxy.counters.requests_refused.increment((!client.in_reserve).into());
+        let refusal = Reason::Overloaded.because(format!("too many {limit} (see limits.{limit})"));
+        return refuse(client, &method, &refusal, reply, Some(receipt));
+    };
     gateway.budget.borrow_mut().earn();
     if class.server == Server::Unknown {
         cluster.groups_wanted.notify_one();
     }
-    let (upgrade, method) = (head.extensions.remove::<OnUpgrade>(), head.method.clone());
+    let upgrade = head.extensions.remove::<OnUpgrade>();
     match Outbound::new(client, head, class) {
         Ok(outbound) if matches!(class.kind, Kind::Watch { .. }) => {
-            spawn_local(watch::serve(client.clone(), Box::new(outbound), reply));
+            let opening =
+                Box::new(watch::Opening { client: client.clone(), outbound, reply, receipt });
+            spawn_local(watch::serve(opening, held));
         }
         Ok(outbound) => {
-            spawn_local(serve(client.clone(), outbound, body, reply, upgrade));
+            spawn_local(serve(client.clone(), outbound, body, reply, upgrade, receipt, held));
         }
-        Err(refusal) => refuse(client, &method, &refusal, reply),
+        Err(refusal) => refuse(client, &method, &refusal, reply, Some(receipt)),
     }
 }
 
-pub fn refuse(client: &Client, method: &Method, refusal: &Refusal, reply: Reply) {
+pub fn refuse(
+    client: &Client,
+    method: &Method,
+    refusal: &Refusal,
+    reply: Reply,
+    receipt: Option<Receipt>,
+) {
     client.gateway.proxy.counters.errors(refusal.reason).increment(1);
     let mut response = refusal.response();
+    if let Some(receipt) = receipt {
+        receipt.settle(response.status(), None);
+    }
     if method == Method::HEAD {
         response.body_mut().clear();
     }
@@ -68,6 +90,8 @@ async fn serve(
     mut body: Body,
     mut reply: Reply,
     upgrade: Option<OnUpgrade>,
+    receipt: Receipt,
+    _held: Held,
 ) {
     let fetched = {
         let fetch = pin!(async {
@@ -90,15 +114,19 @@ async fn serve(
         });
         reply.unless_gone(fetch).await
     };
-    match (fetched, outbound.class.kind) {
-        (Err(_gone), _) => {}
-        (Ok(Err(refusal)), _) => refuse(&client, &outbound.method, &refusal, reply),
-        (Ok(Ok(answer)), Kind::Upgrade { .. })
-            if answer.head.status == StatusCode::SWITCHING_PROTOCOLS =>
-        {
+    let answer = match fetched {
+        Ok(Ok(answer)) => answer,
+        Ok(Err(refusal)) => {
+            return refuse(&client, &outbound.method, &refusal, reply, Some(receipt));
+        }
+        Err(_gone) => return,
+    };
+    receipt.settle(answer.head.status, Some(answer.origin.backend()));
+    match (outbound.class.kind, answer.head.status) {
+        (Kind::Upgrade { .. }, StatusCode::SWITCHING_PROTOCOLS) => {
             Box::pin(tunnel::serve(&client, outbound, answer, reply, upgrade)).await;
         }
-        (Ok(Ok(answer)), _) => relay(answer, reply).await,
+        _ => relay(answer, reply).await,
     }
 }
 

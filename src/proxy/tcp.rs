@@ -1,6 +1,7 @@
 //! `tcp` mode: TLS passes through, so the unit of failover is the connection.
 
 use std::future::poll_fn;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadBuf};
@@ -8,6 +9,8 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::Proxy;
+use super::door::Seat;
+use super::receipt::log_connection;
 use crate::net::relay::{Side, Until, relay};
 use crate::net::socket;
 use crate::policy::balance::{Floor, Need};
@@ -23,22 +26,21 @@ struct Link {
     _established: Established,
 }
 
-pub async fn serve(proxy: &'static Proxy, mut client: TcpStream) {
-    let (cluster, _open) = (proxy.cluster, proxy.drain.hold());
-    proxy.counters.tcp_connections.increment(1);
+pub async fn serve(proxy: &'static Proxy, mut client: TcpStream, peer: IpAddr, _seat: Seat) {
+    let (cluster, opened) = (proxy.cluster, Instant::now());
     let need = Need { floor: Floor::Node, salt: fastrand::usize(..), ..Need::default() };
     let Some(mut link) = Box::pin(connect(proxy, &mut client, need)).await else {
-        return;
+        return log_connection(cluster, peer, None, opened);
     };
 
-    let (id, opened) = (link.work.backend, Instant::now());
+    let (id, linked) = (link.work.backend, Instant::now());
     let mut greeted = false;
     let saw = |side, length| match side {
         Side::Client if length > CONTROL_FRAME => link.work.expect_answer(),
         Side::Client => {}
         Side::Backend => {
             // Handshakes and control frames go on even when no handler can finish.
-            greeted = greeted || opened.elapsed() > Duration::from_secs(1);
+            greeted = greeted || linked.elapsed() > Duration::from_secs(1);
             link.work.heard(greeted && length > 2 * CONTROL_FRAME);
         }
     };
@@ -51,6 +53,7 @@ pub async fn serve(proxy: &'static Proxy, mut client: TcpStream) {
         }
         () = condemned(cluster, id, &need) => socket::discard_on_close(&link.socket),
     }
+    log_connection(cluster, peer, Some(id), opened);
 }
 
 /// Finds a backend that answers. Until one does, all that the client has said is its TLS hello,
@@ -59,7 +62,7 @@ async fn connect(proxy: &'static Proxy, client: &mut TcpStream, mut need: Need) 
     let cluster = proxy.cluster;
     let mut hello = Hello::default();
     for _ in 0..MOST_DIALS {
-        let id = proxy.queue.backend(|| need, || None).await?;
+        let id = proxy.queue.backend(|| need, false, || None).await?;
         let shunned = cluster.until(|fleet| fleet.pressure_on(id, &need) > Pressure::None);
         let outcome = tokio::select! {
             biased;
@@ -91,7 +94,7 @@ impl Hello {
         id: BackendId,
         client: &mut TcpStream,
     ) -> Result<Link, Side> {
-        let work = Work::begin(cluster, id);
+        let work = Work::begin(cluster, id, false);
         let socket = cluster.connect(id, Purpose::Client).await.map_err(|_| Side::Backend)?;
         let mut link = Link { socket, work, _established: Established::new(cluster, id) };
         let reset = |_| {

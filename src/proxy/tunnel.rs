@@ -25,9 +25,9 @@ pub async fn serve(
     let Answer { mut head, mut origin, .. } = answer;
     let Some((downstream, upstream)) = downstream.zip(head.extensions.remove::<OnUpgrade>()) else {
         let refusal = Reason::BadRequest.because("an upgrade needs HTTP/1.1 and an Upgrade header");
-        return refuse(client, &outbound.method, &refusal, reply);
+        return refuse(client, &outbound.method, &refusal, reply, None);
     };
-    let _open = client.gateway.proxy.drain.hold();
+    let _seat = client.seat.upgrade();
     drop(reply.start(head, true));
     let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) else {
         return;

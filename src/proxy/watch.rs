@@ -14,17 +14,27 @@ use super::body::Body;
 use super::client::Client;
 use super::exchange::Exchange;
 use super::outbound::Outbound;
+use super::receipt::Receipt;
 use super::relocate::{Stranded, relocate};
 use super::reply::{Gone, Reply, Sink};
 use super::request;
 use super::stream::{self, Item, Stream};
 use super::subscription::Subscription;
+use super::tally::Held;
 use crate::kube::event::Format;
 use crate::kube::groups::Server;
 use crate::kube::request::Resource;
 use crate::policy::fleet::{Fleet, Pressure};
 use crate::policy::ids::BackendId;
 use crate::policy::resume::Handling;
+
+/// What a watch needs only until it has been answered.
+pub struct Opening {
+    pub client: Rc<Client>,
+    pub outbound: Outbound,
+    pub reply: Reply,
+    pub receipt: Receipt,
+}
 
 struct Watch {
     subscription: Rc<Subscription>,
@@ -49,8 +59,8 @@ enum Pause {
 }
 
 /// Thousands of these sit idle, so all but the relaying is boxed.
-pub async fn serve(client: Rc<Client>, outbound: Box<Outbound>, reply: Reply) {
-    let Some(mut watch) = Box::pin(open(client, outbound, reply)).await else {
+pub async fn serve(opening: Box<Opening>, _held: Held) {
+    let Some(mut watch) = Box::pin(open(*opening)).await else {
         return;
     };
     while let Ok(pause) = watch.relay().await
@@ -58,7 +68,8 @@ pub async fn serve(client: Rc<Client>, outbound: Box<Outbound>, reply: Reply) {
     {}
 }
 
-async fn open(client: Rc<Client>, mut outbound: Box<Outbound>, mut reply: Reply) -> Option<Watch> {
+async fn open(opening: Opening) -> Option<Watch> {
+    let Opening { client, mut outbound, mut reply, receipt } = opening;
     let opened = pin!(async {
         if outbound.class.server == Server::Unknown {
             // It may be a custom resource that has only just been defined.
@@ -73,18 +84,17 @@ async fn open(client: Rc<Client>, mut outbound: Box<Outbound>, mut reply: Reply)
         exchange.fetch().await.map(|answer| (subscription, answer))
     });
     let (subscription, mut answer) = match reply.unless_gone(opened).await.ok()? {
-        Ok((subscription, answer)) if answer.head.status == StatusCode::OK => {
-            (subscription, answer)
-        }
-        Ok((_, answer)) => {
-            request::relay(answer, reply).await;
-            return None;
-        }
+        Ok(opened) => opened,
         Err(refusal) => {
-            request::refuse(&client, &http::Method::GET, &refusal, reply);
+            request::refuse(&client, &http::Method::GET, &refusal, reply, Some(receipt));
             return None;
         }
     };
+    receipt.settle(answer.head.status, Some(answer.origin.backend()));
+    if answer.head.status != StatusCode::OK {
+        request::relay(answer, reply).await;
+        return None;
+    }
 
     let format = stream::format(&answer.head).filter(|_| !subscription.resume.borrow().is_lost());
     if format.is_none() {
@@ -269,7 +279,7 @@ mod tests {
 
     #[test]
     fn an_idle_watch_keeps_little() {
-        fn size_of_future<A, B, C, F>(_: fn(A, B, C) -> F) -> usize {
+        fn size_of_future<A, B, F>(_: fn(A, B) -> F) -> usize {
             size_of::<F>()
         }
         let size = size_of_future(serve) + size_of::<Subscription>();

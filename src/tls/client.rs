@@ -38,6 +38,10 @@ impl BackendTrust {
         Self { verifier, name }
     }
 
+    pub fn name(&self) -> &ServerName<'static> {
+        &self.name
+    }
+
     pub fn connector(&self, identity: Option<&Arc<CertifiedKey>>, protocol: &str) -> Connector {
         let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()

@@ -4,31 +4,33 @@
 //! very next, and a delay in the proxy holds up requests and the judging of them alike.
 
 use std::cell::{Cell, Ref, RefCell};
-use std::net::SocketAddr;
+use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::Notify;
 use tokio::time::MissedTickBehavior;
 
-use super::report::{Report, SharedStatus};
-use crate::config::address::BackendAddress;
-use crate::config::{Config, Local};
+use super::backend::Backend;
+use crate::config::Config;
 use crate::kube::front_proxy::{FrontProxy, HeaderNames};
 use crate::kube::groups::Groups;
 use crate::policy::balance::Need;
 use crate::policy::fleet::{Fleet, Observation, Output, TICK, Traffic};
 use crate::policy::health::Trust;
 use crate::policy::ids::BackendId;
+use crate::status::Transition;
 
 pub struct Cluster {
-    fleet: RefCell<Fleet>,
-    backends: Vec<Backend>,
-    report: RefCell<Report>,
+    config: RefCell<Rc<Config>>,
+    /// Says that the config has been replaced.
+    pub reconfigured: Notify,
+    pub(super) fleet: RefCell<Fleet>,
+    /// By slot.
+    pub(super) backends: RefCell<Vec<Rc<Backend>>>,
+    pub(super) transitions: RefCell<VecDeque<Transition>>,
     changed: Notify,
     stopping: Cell<bool>,
-    pub(super) local: Local,
-    pub(super) dial_timeout: Duration,
     pub front_proxy: RefCell<Rc<FrontProxy>>,
     pub groups: RefCell<Groups>,
     /// Asks for the groups to be read again.
@@ -37,45 +39,34 @@ pub struct Cluster {
     pub groups_read: Notify,
 }
 
-pub struct Backend {
-    pub address: BackendAddress,
-    /// Where the last probe connected, and so where traffic goes.
-    pub(super) resolved: Cell<Option<SocketAddr>>,
-    pub probe_due: Notify,
-    pub canary_due: Notify,
-    /// Why it gets no certificate traffic, with the remedy.
-    pub distrust: RefCell<String>,
-}
-
 impl Cluster {
-    pub fn new(config: &Config, status: SharedStatus) -> Self {
-        let backend = |address: &BackendAddress| Backend {
-            address: address.clone(),
-            resolved: Cell::new(None),
-            probe_due: Notify::new(),
-            canary_due: Notify::new(),
-            distrust: RefCell::default(),
-        };
-        let fleet = Fleet::new(
-            config.backends.len(),
-            config.policy.clone(),
-            fastrand::u64(..),
-            Instant::now(),
-        );
+    /// It has no backends yet: see [`Self::set_backends`].
+    pub fn new(config: Config) -> Self {
         Self {
-            fleet: fleet.into(),
-            backends: config.backends.iter().map(backend).collect(),
-            report: Report::new(&config.backends, status).into(),
+            fleet: Fleet::new(config.policy.clone(), fastrand::u64(..), Instant::now()).into(),
+            backends: RefCell::default(),
+            transitions: RefCell::default(),
             changed: Notify::new(),
             stopping: Cell::new(false),
-            local: config.local.clone(),
-            dial_timeout: config.dial_timeout,
             front_proxy: Rc::new(FrontProxy::new(&config.header_names, &HeaderNames::default()))
                 .into(),
             groups: RefCell::default(),
             groups_wanted: Notify::new(),
             groups_read: Notify::new(),
+            config: Rc::new(config).into(),
+            reconfigured: Notify::new(),
         }
+    }
+
+    pub fn config(&self) -> Rc<Config> {
+        self.config.borrow().clone()
+    }
+
+    pub fn configure(&self, config: Rc<Config>) {
+        self.front_proxy.replace_with(|names| names.reconfigured(&config.header_names).into());
+        self.change_fleet(|fleet| fleet.configure(config.policy.clone()));
+        self.config.replace(config);
+        self.reconfigured.notify_waiters();
     }
 
     pub async fn keep_time(&self) {
@@ -83,14 +74,12 @@ impl Cluster {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            self.fleet.borrow_mut().tick(Instant::now());
-            self.carry_out();
+            self.change_fleet(|fleet| fleet.tick(Instant::now()));
         }
     }
 
     pub fn observe(&self, id: BackendId, observation: Observation) {
-        self.fleet.borrow_mut().observe(id, observation, Instant::now());
-        self.carry_out();
+        self.change_fleet(|fleet| fleet.observe(id, observation, Instant::now()));
     }
 
     pub fn traffic<T>(&self, id: BackendId, record: impl FnOnce(&mut Traffic<'_>) -> T) -> T {
@@ -100,10 +89,6 @@ impl Cluster {
     /// Not to be held across an `await`.
     pub fn fleet(&self) -> Ref<'_, Fleet> {
         self.fleet.borrow()
-    }
-
-    pub fn backend(&self, id: BackendId) -> &Backend {
-        &self.backends[id.index()]
     }
 
     /// Waits until `test` gives something, asking again after each change.
@@ -134,7 +119,8 @@ impl Cluster {
     pub fn explain(&self, need: &Need) -> String {
         let fleet = self.fleet();
         let describe = |id| {
-            let (health, Backend { address, distrust, .. }) = (fleet.health(id), self.backend(id));
+            let (health, Backend { address, distrust, .. }) =
+                (fleet.health(id), &*self.backend(id));
             match (fleet.standing(id).rank, health.version) {
                 (Some(_), Some(version)) if fleet.is_too_old(id, need) => format!(
                     "{address} runs {version}, which is older than this client (see failover.skew)"
@@ -148,15 +134,20 @@ impl Cluster {
         fleet.ids().map(describe).collect::<Vec<_>>().join("; ")
     }
 
-    fn carry_out(&self) {
+    pub(super) fn change_fleet(&self, change: impl FnOnce(&mut Fleet)) {
         let mut fleet = self.fleet.borrow_mut();
+        change(&mut fleet);
         while let Some(output) = fleet.poll_output() {
             match output {
                 Output::Probe(id) => self.backend(id).probe_due.notify_one(),
                 Output::Canary(id) => self.backend(id).canary_due.notify_one(),
+                Output::Left(id) => {
+                    let backend = self.backend(id).address.to_string();
+                    tracing::info!(backend, "backend forgotten");
+                }
                 Output::Changed => self.changed.notify_waiters(),
             }
         }
-        self.report.borrow_mut().update(&fleet);
+        self.report_changes(&fleet);
     }
 }

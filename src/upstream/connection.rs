@@ -15,7 +15,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::cluster::Cluster;
 use super::dial::{HANDSHAKE_TIMEOUT, Purpose};
-use super::liveness::Liveness;
+use super::liveness::{End, Liveness};
 use super::usage::Established;
 use crate::net::cork::Cork;
 use crate::net::read_ahead::ReadAhead;
@@ -97,7 +97,10 @@ impl Connection {
             biased;
             ended = poll_fn(|cx| self.poll(&mut driver, cx)) => ended.is_ok(),
             () = cluster.until(|fleet| fleet.standing(id).gone) => false,
-            () = self.liveness.lost(pings, &self.streams, cluster, id) => false,
+            end = self.liveness.end(pings, &self.streams, cluster, id) => {
+                self.phase.replace(Phase::Retired);
+                end == End::Unused
+            }
         };
         let in_use = !self.is_finished() || self.streams.get() > 0;
         self.phase.replace(Phase::Retired);

@@ -31,6 +31,8 @@ pub enum Purpose {
     Probe,
     /// Another request of our own.
     Own,
+    /// With keys that are not in use yet, so a failure says nothing of the backend.
+    Trial,
     /// Waits until the process behind the port is known to have started.
     Client,
 }
@@ -43,17 +45,15 @@ pub struct Http1 {
 
 impl Cluster {
     pub async fn connect(&self, id: BackendId, purpose: Purpose) -> io::Result<TcpStream> {
+        let backend = self.backend(id);
         let connected = match purpose {
             Purpose::Probe => self.locate(id).await,
             _ => {
-                self.connect_to(
-                    id,
-                    self.backend(id).resolved.get().ok_or(io::ErrorKind::NotConnected)?,
-                )
-                .await
+                self.connect_to(id, backend.resolved.get().ok_or(io::ErrorKind::NotConnected)?)
+                    .await
             }
         };
-        let stream = connected.inspect_err(|error| self.dial_failed(id, error))?;
+        let stream = connected.inspect_err(|error| self.dial_failed(id, purpose, error))?;
         if purpose == Purpose::Client {
             self.confirm(id).await?;
         }
@@ -74,7 +74,7 @@ impl Cluster {
         let stream = handshake
             .await
             .map_err(with_remedy)
-            .inspect_err(|error| self.dial_failed(id, error))?;
+            .inspect_err(|error| self.dial_failed(id, purpose, error))?;
         self.traffic(id, |traffic| traffic.heard());
         if purpose == Purpose::Client {
             // Again: news of a restart may have been just behind the connection.
@@ -95,9 +95,9 @@ impl Cluster {
         Ok(Http1 { sender, driver: spawn_local(connection.with_upgrades()) })
     }
 
-    pub fn dial_failed(&self, id: BackendId, error: &io::Error) {
+    fn dial_failed(&self, id: BackendId, purpose: Purpose, error: &io::Error) {
         let how = match error.kind() {
-            _ if socket::is_exhaustion(error) => return,
+            _ if purpose == Purpose::Trial || socket::is_exhaustion(error) => return,
             io::ErrorKind::ConnectionRefused => Unreachable::Refused,
             io::ErrorKind::TimedOut => Unreachable::TimedOut,
             _ => Unreachable::Other(error.to_string()),
@@ -106,9 +106,10 @@ impl Cluster {
     }
 
     /// Settles whether a backend is this host's, as far as that can be done without DNS.
-    pub fn place(&self, id: BackendId, resolved: &[SocketAddr]) {
-        let address = &self.backend(id).address;
-        let is_local = match (&self.local, address) {
+    pub(super) fn place(&self, id: BackendId, resolved: &[SocketAddr]) {
+        let (config, backend) = (self.config(), self.backend(id));
+        let address = &backend.address;
+        let is_local = match (&config.local, address) {
             (Local::None, _) => false,
             (Local::Named(named), _) => named == address,
             (Local::Detect, BackendAddress::Ip(address)) => host::owns(address.ip()),
@@ -150,7 +151,7 @@ impl Cluster {
 
     async fn connect_to(&self, id: BackendId, address: SocketAddr) -> io::Result<TcpStream> {
         let began = Instant::now();
-        let stream = socket::connect(address, self.dial_timeout).await?;
+        let stream = socket::connect(address, self.config().dial_timeout).await?;
         self.observe(id, Observation::Connected { round_trip: began.elapsed() });
         Ok(stream)
     }
@@ -167,7 +168,7 @@ impl Cluster {
     }
 }
 
-async fn look_up(name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+pub async fn look_up(name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     Ok(timeout(HANDSHAKE_TIMEOUT, tokio::net::lookup_host((name, port))).await??.collect())
 }
 

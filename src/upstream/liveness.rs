@@ -1,4 +1,4 @@
-//! Whether anyone is still at the other end of one HTTP/2 connection.
+//! Whether anyone is still at the other end of one HTTP/2 connection, and whether it is still wanted.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -18,6 +18,13 @@ pub struct Liveness {
     /// Someone waits on `revived`.
     awaited: Cell<bool>,
     revived: Notify,
+    dismissed: Cell<bool>,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum End {
+    Unanswered,
+    Unused,
 }
 
 impl Liveness {
@@ -40,17 +47,26 @@ impl Liveness {
         }
     }
 
-    /// Resolves when this connection alone stops answering. Clients' pings end at the proxy, so
-    /// nobody else would notice. A backend that is silent as a whole is for the fleet to judge.
-    pub async fn lost(
+    /// It is to end as soon as its streams have.
+    pub fn dismiss(&self) {
+        self.dismissed.set(true);
+    }
+
+    /// Resolves when this connection is of no more use, or alone stops answering. Clients' pings end
+    /// at the proxy, so nobody else would notice. A backend that is silent as a whole is for the
+    /// fleet to judge.
+    pub async fn end(
         &self,
         mut pings: PingPong,
         streams: &Cell<usize>,
         cluster: &Cluster,
         id: BackendId,
-    ) {
+    ) -> End {
         loop {
             let wanted = timeout(PING_INTERVAL, self.ping_wanted.notified()).await.is_ok();
+            if streams.get() == 0 && (self.dismissed.get() || !self.heard_within(LONGEST_IDLE)) {
+                return End::Unused;
+            }
             let due = !self.heard_within(PING_INTERVAL) && streams.get() > 0;
             if !(wanted || due) || pings.send_ping(Ping::opaque()).is_err() {
                 continue;
@@ -60,7 +76,7 @@ impl Liveness {
                 let excused = self.heard_within(PING_INTERVAL) || cluster.fleet().is_silent(id);
                 missed = if excused { 0 } else { missed + 1 };
                 if missed == MOST_MISSED {
-                    return;
+                    return End::Unanswered;
                 }
             }
             self.heard();
@@ -76,3 +92,5 @@ impl Liveness {
 const JUST_NOW: Duration = Duration::from_millis(1);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const MOST_MISSED: u32 = 3;
+/// Less than an apiserver's 90 s, so that no request races its close.
+const LONGEST_IDLE: Duration = Duration::from_secs(45);

@@ -13,7 +13,6 @@ use super::cluster::Cluster;
 use super::connection::{Connection, Phase};
 use crate::policy::ids::BackendId;
 use crate::policy::retry::Loss;
-use crate::tls::client::Connector;
 
 /// Requests share a connection only within a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,21 +42,23 @@ pub struct Failure {
 
 pub struct Pool {
     cluster: &'static Cluster,
-    front_proxy: Connector,
-    bare: Connector,
-    lanes: Vec<[RefCell<Vec<Rc<Connection>>>; 6]>,
+    /// By slot. What a backend that has left leaves here is finished.
+    lanes: RefCell<Vec<[Vec<Rc<Connection>>; 6]>>,
 }
 
 /// The right to one stream on a connection.
 pub struct Slot(Rc<Connection>);
 
 impl Pool {
-    pub fn new(cluster: &'static Cluster, front_proxy: Connector, bare: Connector) -> Self {
-        Self {
-            cluster,
-            front_proxy,
-            bare,
-            lanes: cluster.fleet().ids().map(|_| Default::default()).collect(),
+    pub fn new(cluster: &'static Cluster) -> Self {
+        Self { cluster, lanes: RefCell::default() }
+    }
+
+    /// Puts no more streams on the connections that there are. An apiserver judges a connection's
+    /// certificate at each request, so one that has been replaced would fail once it expires.
+    pub fn start_afresh(&self) {
+        for connection in self.lanes.take().into_iter().flatten().flatten() {
+            connection.liveness.dismiss();
         }
     }
 
@@ -77,9 +78,12 @@ impl Pool {
     }
 
     fn reserve(&'static self, id: BackendId, lane: Lane) -> Result<Slot, Failure> {
-        let mut connections = self.lanes[id.index()]
-            [lane.proof as usize * 2 + usize::from(lane.watches)]
-        .borrow_mut();
+        let mut lanes = self.lanes.borrow_mut();
+        if lanes.len() <= id.index() {
+            lanes.resize_with(id.index() + 1, Default::default);
+        }
+        let connections =
+            &mut lanes[id.index()][lane.proof as usize * 2 + usize::from(lane.watches)];
         let keeps_apart =
             lane.proof == Proof::Nothing && !lane.watches && connections.len() < MOST_APART;
         let has_room = |connection: &&Rc<Connection>| {
@@ -94,13 +98,16 @@ impl Pool {
             return Err(Failure::unsent("every connection to it is full"));
         }
 
-        let connection = Rc::new(Connection::new());
+        let connector = self.cluster.config().keys.connector(lane.proof == Proof::FrontProxy, "h2");
+        let connector = connector.ok_or_else(Failure::keyless)?;
+        let (connection, backend) = (Rc::new(Connection::new()), self.cluster.backend(id));
         let slot = Slot::on(&connection);
         connections.push(connection.clone());
-        let connector =
-            if lane.proof == Proof::FrontProxy { &self.front_proxy } else { &self.bare };
         let window = if lane.watches { WATCH_WINDOW } else { WINDOW };
-        spawn_local(async move { connection.run(self.cluster, id, connector, window).await });
+        spawn_local(async move {
+            connection.run(self.cluster, id, &connector, window).await;
+            drop(backend);
+        });
         Ok(slot)
     }
 }
@@ -151,6 +158,10 @@ impl Drop for Slot {
 impl Failure {
     pub fn unsent(cause: impl ToString) -> Self {
         Self { loss: Loss::Unsent, cause: cause.to_string() }
+    }
+
+    pub fn keyless() -> Self {
+        Self::unsent("the front-proxy key is no longer loaded")
     }
 
     pub fn unknown(cause: impl ToString) -> Self {

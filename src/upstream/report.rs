@@ -1,146 +1,110 @@
-//! Tells operators what the fleet thinks: in the log, in metrics, and to the admin listener.
+//! Tells operators what the fleet thinks: each change in the log, and the whole in the status.
 
-use std::fmt::Write;
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-use arc_swap::ArcSwap;
-use metrics::{Counter, Gauge, counter, gauge};
-
-use crate::config::address::BackendAddress;
+use super::backend::Backend;
+use super::cluster::Cluster;
 use crate::policy::fleet::Fleet;
-use crate::policy::health::{Health, Rank, State, Trust};
+use crate::policy::health::{CAUSES, Health, Rank, State, Trust};
+use crate::status::{self, Time, Transition};
 
-/// Published by the data thread, read by the control thread.
-pub type SharedStatus = Arc<ArcSwap<Status>>;
-
-#[derive(Debug, Default)]
-pub struct Status {
-    pub usable: bool,
-    /// A line for each backend.
-    pub backends: String,
-}
-
-pub struct Report {
-    backends: Vec<Entry>,
-    status: SharedStatus,
-}
-
-struct Entry {
-    name: String,
+/// A backend's history, as far as it has been reported.
+pub struct Record {
     state: State,
     why: String,
-    states: [(State, Gauge, Counter); 6],
-    checks: Vec<(String, Gauge)>,
-    other_checks: Option<Gauge>,
-    local: Gauge,
-    version: Gauge,
-    accepted: Gauge,
-    connections: Gauge,
-    active: Gauge,
+    since: Time,
+    entered: BTreeMap<&'static str, u64>,
+    ejections: BTreeMap<&'static str, u64>,
 }
 
-impl Report {
-    pub fn new(backends: &[BackendAddress], status: SharedStatus) -> Self {
-        Self {
-            backends: backends.iter().map(|address| Entry::new(address.to_string())).collect(),
-            status,
-        }
-    }
-
-    pub fn update(&mut self, fleet: &Fleet) {
-        let mut changed = false;
-        for (id, entry) in fleet.ids().zip(&mut self.backends) {
-            let health = fleet.health(id);
-            entry.local.set(u8::from(fleet.local() == Some(id)));
-            entry.measure(health);
-            if (entry.state, &entry.why) != (health.state, &health.why) {
-                entry.announce(health);
-                changed = true;
-            }
-        }
-        if changed {
-            let mut status = Status::default();
-            for (id, Entry { name, state, why, .. }) in fleet.ids().zip(&self.backends) {
-                status.usable |= fleet.standing(id).rank.is_some();
-                let _ = writeln!(status.backends, "{name} {state}: {why}");
-            }
-            self.status.store(status.into());
-        }
-    }
-}
-
-impl Entry {
-    fn new(name: String) -> Self {
-        let labelled = |metric| gauge!(metric, "backend" => name.clone());
-        let states = State::ALL.map(|state| {
-            let labels = [("backend", name.clone()), ("state", state.to_string())];
-            (
-                state,
-                gauge!("apilane_backend_state", &labels),
-                counter!("apilane_backend_transitions_total", &labels),
-            )
-        });
+impl Record {
+    pub fn new() -> Self {
         Self {
             state: State::Starting,
             why: String::new(),
-            states,
-            checks: Vec::new(),
-            other_checks: None,
-            local: labelled("apilane_backend_local"),
-            version: labelled("apilane_backend_minor_version"),
-            accepted: labelled("apilane_backend_front_proxy_accepted"),
-            connections: labelled("apilane_backend_connections"),
-            active: labelled("apilane_backend_active"),
-            name,
+            since: Time::now(),
+            entered: State::ALL.map(|state| (state.name(), 0)).into(),
+            ejections: CAUSES.map(|cause| (cause, 0)).into(),
         }
-    }
-
-    fn measure(&mut self, health: &Health) {
-        self.version.set(health.version.map_or(0, |minor| minor.0));
-        self.accepted.set(u8::from(health.trust == Trust::Accepted));
-        self.connections.set(health.connections);
-        self.active.set(health.active);
-
-        let failing = health.failing_checks();
-        let register = |check: &str| gauge!("apilane_backend_check_failing", "backend" => self.name.clone(), "check" => check.to_owned());
-        let mut overflow = false;
-        for check in failing {
-            match self.checks.iter().any(|(known, _)| known == check) {
-                true => {}
-                false if self.checks.len() < MOST_CHECKS => {
-                    self.checks.push((check.clone(), register(check)))
-                }
-                false => overflow = true,
-            }
-        }
-        for (check, gauge) in &self.checks {
-            gauge.set(u8::from(failing.contains(check)));
-        }
-        if overflow || self.other_checks.is_some() {
-            self.other_checks.get_or_insert_with(|| register("other")).set(u8::from(overflow));
-        }
-    }
-
-    fn announce(&mut self, health: &Health) {
-        let (backend, from, to, why) =
-            (&self.name, self.state.name(), health.state.name(), &health.why);
-        match health.rank() {
-            Some(Rank::Ready) if from != to => {
-                tracing::info!(backend, from, to, why, "backend state changed")
-            }
-            _ if from != to => tracing::warn!(backend, from, to, why, "backend state changed"),
-            // In the other states the reason changes often, and says nothing new.
-            Some(Rank::Unjudged | Rank::Degraded) => {
-                tracing::warn!(backend, state = to, why, "backend has a new fault")
-            }
-            _ => {}
-        }
-        for (state, gauge, transitions) in &self.states {
-            gauge.set(u8::from(*state == health.state));
-            transitions.increment((*state == health.state && from != to).into());
-        }
-        (self.state, self.why) = (health.state, health.why.clone());
     }
 }
 
-const MOST_CHECKS: usize = 64;
+impl Cluster {
+    pub fn backend_statuses(&self) -> Vec<status::Backend> {
+        let (fleet, terminates) = (self.fleet(), self.config().keys.http.is_some());
+        let describe = |id| {
+            let (health, backend) = (fleet.health(id), self.backend(id));
+            let (record, accepted) = (backend.record.borrow(), health.trust == Trust::Accepted);
+            let owned = |counts: &BTreeMap<&str, u64>| {
+                counts.iter().map(|(&name, &count)| (name.to_owned(), count)).collect()
+            };
+            status::Backend {
+                address: backend.address.to_string(),
+                source: backend.membership.get().name().to_owned(),
+                local: fleet.local() == Some(id),
+                state: health.state.to_string(),
+                why: health.why.to_string(),
+                since: record.since,
+                judged: !health.refuses_probes(),
+                failing_checks: health.failing_checks().to_vec(),
+                version: health.version.map(|version| version.to_string()),
+                latency_ms: backend.probe_took.get().map(|took| took.as_micros() as f64 / 1000.0),
+                connections: health.connections,
+                active: health.active,
+                watches: health.watches,
+                front_proxy: terminates.then(|| status::FrontProxy {
+                    accepted,
+                    why_not: (!accepted).then(|| backend.distrust.borrow().clone()),
+                }),
+                entered: owned(&record.entered),
+                ejections: owned(&record.ejections),
+            }
+        };
+        fleet.ids().map(describe).collect()
+    }
+
+    pub fn transitions(&self) -> Vec<Transition> {
+        self.transitions.borrow().iter().cloned().collect()
+    }
+
+    pub(super) fn report_changes(&self, fleet: &Fleet) {
+        let backends = self.backends.borrow();
+        for id in fleet.ids() {
+            let (backend, health) = (&backends[id.index()], fleet.health(id));
+            let mut record = backend.record.borrow_mut();
+            if record.state != health.state {
+                self.report_transition(backend, &mut record, health);
+            } else if record.why == health.why {
+                continue;
+            // In the other states the reason changes often, and says nothing new.
+            } else if matches!(health.rank(), Some(Rank::Unjudged | Rank::Degraded)) {
+                let (backend, state) = (backend.address.to_string(), health.state.name());
+                tracing::warn!(backend, state, why = &*health.why, "backend has a new fault");
+            }
+            record.why = health.why.to_string();
+        }
+    }
+
+    fn report_transition(&self, backend: &Backend, record: &mut Record, health: &Health) {
+        let (backend, why) = (backend.address.to_string(), health.why.to_string());
+        let (from, to) = (record.state.name(), health.state.name());
+        match health.rank() {
+            Some(Rank::Ready) => tracing::info!(backend, from, to, why, "backend state changed"),
+            _ => tracing::warn!(backend, from, to, why, "backend state changed"),
+        }
+        *record.entered.entry(to).or_default() += 1;
+        if record.state == State::Ready {
+            *record.ejections.entry(health.cause()).or_default() += 1;
+        }
+        (record.state, record.since) = (health.state, Time::now());
+
+        let mut transitions = self.transitions.borrow_mut();
+        if transitions.len() == TRANSITIONS_KEPT {
+            transitions.pop_front();
+        }
+        let (from, to) = (from.to_owned(), to.to_owned());
+        transitions.push_back(Transition { at: record.since, backend, from, to, why });
+    }
+}
+
+const TRANSITIONS_KEPT: usize = 32;

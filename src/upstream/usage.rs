@@ -9,16 +9,18 @@ pub struct Work {
     cluster: &'static Cluster,
     pub backend: BackendId,
     ticket: Option<Ticket>,
+    is_watch: bool,
 }
 
 impl Work {
     /// It starts out waiting for an answer.
-    pub fn begin(cluster: &'static Cluster, backend: BackendId) -> Self {
+    pub fn begin(cluster: &'static Cluster, backend: BackendId, is_watch: bool) -> Self {
         let ticket = cluster.traffic(backend, |traffic| {
             traffic.active(1);
+            traffic.watches(is_watch.into());
             traffic.begin_wait()
         });
-        Self { cluster, backend, ticket: Some(ticket) }
+        Self { cluster, backend, ticket: Some(ticket), is_watch }
     }
 
     pub fn expect_answer(&mut self) {
@@ -42,6 +44,7 @@ impl Drop for Work {
     fn drop(&mut self) {
         self.cluster.traffic(self.backend, |traffic| {
             traffic.active(-1);
+            traffic.watches(-i32::from(self.is_watch));
             if let Some(ticket) = self.ticket.take() {
                 traffic.end_wait(ticket);
             }

@@ -36,7 +36,7 @@ impl Prober {
                     self.lines[id.index()].probe.replace(shell.world.tick)
                 }
                 Output::Canary(id) => self.lines[id.index()].canary.replace(shell.world.tick),
-                Output::Changed => None,
+                Output::Changed | Output::Left(_) => None,
             };
             assert_eq!(earlier, None, "a question was asked while the last was open");
         }

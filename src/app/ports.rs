@@ -1,0 +1,239 @@
+//! The listening sockets, kept in step with the config. A change comes in two steps, so that a port
+//! which cannot be had leaves everything as it was.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use super::essential;
+use crate::config::error::{ConfigError, Setting};
+use crate::config::{Config, Mode};
+use crate::control::admin::{Admin, Routes};
+use crate::net::socket;
+use crate::proxy::door::Door;
+use crate::proxy::gateway::Gateway;
+use crate::status;
+use crate::supervisor::link::{Link, Message, Port, Role};
+use crate::upstream::cluster::Cluster;
+
+pub struct Ports {
+    gateway: &'static Gateway,
+    /// With the control thread's runtime.
+    admin: (&'static Admin, Handle),
+    supervisor: Option<&'static Link>,
+    descriptors: usize,
+    connection_limit: Cell<usize>,
+    open: RefCell<Vec<Open>>,
+}
+
+/// Sockets that nobody accepts from yet.
+pub struct Bound(Vec<(Port, SocketAddr, TcpListener)>);
+
+struct Open {
+    port: Port,
+    /// With the port that the system picked.
+    address: SocketAddr,
+    socket: Arc<TcpListener>,
+    door: Option<Rc<Door>>,
+    task: JoinHandle<()>,
+    /// Dropping it ends the task.
+    _running: oneshot::Sender<()>,
+}
+
+impl Ports {
+    pub fn new(
+        gateway: &'static Gateway,
+        admin: (&'static Admin, Handle),
+        supervisor: Option<&'static Link>,
+    ) -> Self {
+        let descriptors = socket::claim_descriptors();
+        Self {
+            gateway,
+            admin,
+            supervisor,
+            descriptors,
+            connection_limit: Cell::new(0),
+            open: RefCell::default(),
+        }
+    }
+
+    /// Binds those that are not open yet.
+    pub fn bind(&self, config: &Config) -> Result<Bound, ConfigError> {
+        let is_new = |port: &Port| self.open.borrow().iter().all(|open| open.port != *port);
+        let new = wanted(config).into_iter().filter(|(port, ..)| is_new(port));
+        let bound = new
+            .map(|(port, setting, _)| self.listen(port).map_err(|error| explain(setting, &error)));
+        bound.collect::<Result<_, _>>().map(Bound).inspect_err(|_| self.tell_supervisor())
+    }
+
+    /// Starts to accept on what was bound for this config, and closes what it does not name.
+    pub fn open(&self, config: &Config, Bound(bound): Bound) {
+        let (wanted, limit) = (wanted(config), self.connection_limit(config));
+        let mut open = self.open.borrow_mut();
+        open.retain(|open| wanted.iter().any(|(port, ..)| *port == open.port));
+        let new: Vec<_> = bound.iter().map(|(port, ..)| *port).collect();
+        open.extend(
+            bound.into_iter().map(|(port, address, socket)| self.start(port, address, socket)),
+        );
+        for (port, _, mode) in wanted {
+            let Some(Open { address, door, .. }) = open.iter().find(|open| open.port == port)
+            else {
+                continue;
+            };
+            let mut changed = new.contains(&port);
+            if let Some((door, mode)) = door.as_ref().zip(mode) {
+                changed |= door.mode.replace(mode) != mode;
+                door.limit.set(limit);
+            }
+            if changed {
+                let own = if port.role == Role::Admin { "admin" } else { "metrics" };
+                let (address, mode) = (address.to_string(), mode.map_or(own, Mode::name));
+                tracing::info!(address, mode, "listening");
+            }
+        }
+        drop(open);
+        self.tell_supervisor();
+    }
+
+    /// Returns once each connection that had already arrived is being served.
+    pub async fn close(&self) {
+        let closing: Vec<_> = self.open.take().into_iter().map(|open| open.task).collect();
+        for task in closing {
+            let _ = task.await;
+        }
+    }
+
+    pub fn statuses(&self) -> Vec<status::Listener> {
+        let describe = |open: &Open| {
+            open.door.as_ref().map(|door| status::Listener {
+                address: open.address,
+                mode: door.mode.get().name().to_owned(),
+                connections: door.connections.count(),
+                connection_limit: door.limit.get(),
+            })
+        };
+        self.open.borrow().iter().filter_map(describe).collect()
+    }
+
+    fn listen(&self, port: Port) -> io::Result<(Port, SocketAddr, TcpListener)> {
+        let socket = match self.supervisor {
+            Some(link) => link.listen(port)?,
+            None => {
+                // As from 127.0.0.1 to 0.0.0.0: for a moment, both must have the port.
+                let open = self.open.borrow();
+                let rivals = open.iter().filter(|open| open.address.port() == port.address.port());
+                let shared = rivals.map(|open| SockRef::from(&*open.socket).set_reuse_port(true));
+                socket::listen(port.address, shared.count() > 0)?
+            }
+        };
+        let _thread = (!matches!(port.role, Role::Clients(_))).then(|| self.admin.1.enter());
+        Ok((port, socket.local_addr()?, TcpListener::from_std(socket)?))
+    }
+
+    fn start(&self, port: Port, address: SocketAddr, socket: TcpListener) -> Open {
+        let (socket, (running, closed)) = (Arc::new(socket), oneshot::channel());
+        let (task, door) = match port.role {
+            Role::Clients(_) => {
+                let (door, cluster) =
+                    (Rc::new(Door::new(self.gateway)), self.gateway.proxy.cluster);
+                (essential(accept(cluster, socket.clone(), door.clone(), closed)), Some(door))
+            }
+            Role::Admin | Role::Metrics => {
+                let routes =
+                    if port.role == Role::Admin { Routes::All } else { Routes::MetricsOnly };
+                let serving = self.admin.0.serve(socket.clone(), routes);
+                (
+                    self.admin.1.spawn(async {
+                        tokio::select! { () = serving => {} _ = closed => {} }
+                    }),
+                    None,
+                )
+            }
+        };
+        Open { port, address, socket, door, task, _running: running }
+    }
+
+    /// A `tcp` connection takes two descriptors, and probes must always find one.
+    fn connection_limit(&self, config: &Config) -> usize {
+        let for_clients = self.descriptors - (self.descriptors / 2).min(OWN_DESCRIPTORS);
+        let (possible, asked) =
+            (for_clients / 2 / config.listeners.len(), config.limits.connections);
+        let limit = possible.clamp(1, asked.get());
+        if self.connection_limit.replace(limit) != limit && limit < asked.get() {
+            tracing::warn!(
+                limit,
+                descriptors = self.descriptors,
+                "too few descriptors for limits.connections: raise the hard limit on open files"
+            );
+        }
+        limit
+    }
+
+    fn tell_supervisor(&self) {
+        if let Some(link) = self.supervisor {
+            link.tell(&Message::Keep(self.open.borrow().iter().map(|open| open.port).collect()));
+        }
+    }
+}
+
+fn wanted(config: &Config) -> Vec<(Port, &Setting<SocketAddr>, Option<Mode>)> {
+    let listeners = config.listeners.iter().enumerate().map(|(index, listener)| {
+        let earlier = config.listeners[..index].iter();
+        let twins = earlier.filter(|other| other.address.value == listener.address.value).count();
+        (Role::Clients(twins), &listener.address, Some(listener.mode))
+    });
+    let metrics = config.metrics.as_ref().map(|address| (Role::Metrics, address, None));
+    let all = listeners.chain([(Role::Admin, &config.admin, None)]).chain(metrics);
+    all.map(|(role, setting, mode)| (Port { address: setting.value, role }, setting, mode))
+        .collect()
+}
+
+async fn accept(
+    cluster: &Cluster,
+    listener: Arc<TcpListener>,
+    door: Rc<Door>,
+    closed: oneshot::Receiver<()>,
+) {
+    let accepting = async {
+        // Otherwise the first clients would go to whichever backend happened to answer first.
+        let probed = cluster.until(|fleet| match fleet.local() {
+            Some(id) => fleet.standing(id).confirmed,
+            None => fleet.ids().next().is_some(),
+        });
+        let _ = timeout(FIRST_PROBE_WAIT, probed).await;
+        loop {
+            let (socket, peer) = socket::accept(&listener).await;
+            door.admit(socket, peer);
+        }
+    };
+    tokio::select! {
+        _ = closed => {}
+        () = accepting => {}
+    }
+    // Closing would reset those in the backlog, even if another instance shares the port.
+    while let Some((socket, peer)) = socket::accept_waiting(&listener) {
+        door.admit(socket, peer);
+    }
+}
+
+fn explain(address: &Setting<SocketAddr>, error: &io::Error) -> ConfigError {
+    let remedy = match error.kind() {
+        io::ErrorKind::AddrInUse => "stop the program that has this port, or choose another",
+        io::ErrorKind::AddrNotAvailable => "choose an address of this host",
+        _ => "choose another address, with a port above 1023",
+    };
+    address.error(format!("cannot listen on {}: {error}: {remedy}", address.value))
+}
+
+const FIRST_PROBE_WAIT: Duration = Duration::from_millis(250);
+const OWN_DESCRIPTORS: usize = 1024;

@@ -1,0 +1,109 @@
+//! Notices that the config or a key has changed, and takes it into use if it works.
+//!
+//! Files are compared by their bytes. No notification would survive a swapped link, a file that is
+//! mounted on its own, and a rewrite in place alike.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::signal::unix::Signal;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::App;
+use crate::config::Config;
+use crate::config::files::Snapshot;
+use crate::control::trial;
+use crate::status::Time;
+
+impl App {
+    /// `running` is what the current config was made from.
+    pub(super) async fn follow_files(&self, mut running: Snapshot, mut hang_up: Signal) {
+        let mut watched = running.clone();
+        loop {
+            let asked = timeout(POLL, hang_up.recv()).await.is_ok();
+            let mut now = read_again(&watched).await;
+            // A refusal may have had a cause that is not in the files, such as a port.
+            if now == watched && !asked && self.config_status.borrow().error.is_none() {
+                continue;
+            }
+            // Half of a file can be valid, and lack a backend or a CA.
+            while now != watched {
+                sleep(STILL).await;
+                (watched, now) = (now.clone(), read_again(&now).await);
+            }
+
+            let (config, used) = self.load(now.clone()).await;
+            let outcome = async { self.apply(config?, &used, &mut running).await }.await;
+            watched = used.or(&running);
+            if outcome.is_err()
+                && let Some(path) = &self.options.flags.config
+            {
+                // A mistake in the config must not keep certificates from rotating.
+                let (config, used) = self.load(running.only(path).or(&now)).await;
+                if let Some(config) = config.ok().filter(|_| used != running) {
+                    let _ = self.apply(config, &used, &mut running).await;
+                }
+            }
+            self.report(outcome.err());
+        }
+    }
+
+    async fn load(&self, files: Snapshot) -> (Result<Config, String>, Snapshot) {
+        let flags = self.options.flags.clone();
+        match spawn_blocking(move || Config::load_from(&flags, files)).await {
+            Ok((config, used)) => (config.map_err(|error| error.to_string()), used),
+            Err(panicked) => (Err(panicked.to_string()), Snapshot::default()),
+        }
+    }
+
+    async fn apply(
+        &self,
+        mut config: Config,
+        files: &Snapshot,
+        running: &mut Snapshot,
+    ) -> Result<(), String> {
+        let old = self.cluster.config();
+        // Clients of a listener that has gone still need its keys.
+        let has_http_clients = || self.gateway.proxy.http_clients.count() > 0;
+        let loses_keys = config.keys.http.is_none() && old.keys.http.is_some();
+        let passed = trial::try_out(self.cluster, &config).await?;
+        let bound = self.ports.bind(&config).map_err(|error| error.to_string())?;
+
+        if loses_keys && has_http_clients() {
+            config.keys = config.keys.with_http_of(&old.keys).into();
+            config.header_names = old.header_names.clone();
+        } else {
+            passed.distrust_the_rest(self.cluster);
+        }
+        match config.keys == old.keys {
+            true => config.keys = old.keys.clone(),
+            false => self.gateway.pool.start_afresh(),
+        }
+        let config = Rc::new(config);
+        self.logger.configure(&config.log);
+        self.cluster.configure(config.clone());
+        self.ports.open(&config, bound);
+        self.announce(files);
+        *running = files.clone();
+        self.config_status.borrow_mut().loaded = Time::now();
+        tracing::info!("configuration reloaded");
+        Ok(())
+    }
+
+    fn report(&self, error: Option<String>) {
+        let known = &mut self.config_status.borrow_mut().error;
+        if let Some(why) = error.as_ref().filter(|_| *known != error) {
+            tracing::error!(why, "cannot reload; the old configuration stays");
+        }
+        *known = error;
+    }
+}
+
+async fn read_again(files: &Snapshot) -> Snapshot {
+    let copy = files.clone();
+    spawn_blocking(move || copy.read_again()).await.unwrap_or_else(|_| files.clone())
+}
+
+const POLL: Duration = Duration::from_secs(2);
+const STILL: Duration = Duration::from_millis(200);

@@ -1,0 +1,185 @@
+//! Which apiservers have been found, and when one is forgotten. The cluster's list is only a hint:
+//! an apiserver leaves it when it stops, and may be the only one alive when it returns.
+
+use std::net::SocketAddr;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::ids::MOST_BACKENDS;
+use crate::status::Time;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(transparent)]
+pub struct Roster(Vec<Found>);
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Endpoints,
+    Dns,
+}
+
+/// Why an address is a backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Membership {
+    Configured,
+    Discovered,
+    Unlisted,
+    /// It is no longer one, but has work to finish.
+    Removed,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+struct Found {
+    address: SocketAddr,
+    source: Source,
+    /// By the wall clock, since it outlives the process.
+    unlisted_since: Option<Time>,
+}
+
+impl Roster {
+    /// Takes addresses from a list that may be only a part of what the source has.
+    pub fn add(&mut self, source: Source, listed: &[SocketAddr]) {
+        let is_usable = |at: &&SocketAddr| at.port() != 0 && !at.ip().is_unspecified();
+        for &address in listed.iter().filter(is_usable).take(MOST_BACKENDS) {
+            match self.0.iter_mut().find(|found| (found.address, found.source) == (address, source))
+            {
+                Some(known) => known.unlisted_since = None,
+                None => self.0.push(Found { address, source, unlisted_since: None }),
+            }
+        }
+    }
+
+    /// Takes a source's whole list. An empty one is not believed.
+    pub fn update(
+        &mut self,
+        source: Source,
+        listed: &[SocketAddr],
+        forget_after: Duration,
+        now: SystemTime,
+    ) {
+        if listed.is_empty() {
+            return;
+        }
+        self.add(source, listed);
+        self.0.retain_mut(|found| {
+            if found.source != source || listed.contains(&found.address) {
+                return true;
+            }
+            let since = found.unlisted_since.get_or_insert(Time(now));
+            // A clock that was set back must not keep it for ever.
+            since.0 = since.0.min(now);
+            now.duration_since(since.0).is_ok_and(|absent| absent < forget_after)
+        });
+        self.0.sort_by_key(|found| found.unlisted_since.map(std::cmp::Reverse));
+        self.0.truncate(2 * MOST_BACKENDS);
+    }
+
+    pub fn forget(&mut self, source: Source) {
+        self.0.retain(|found| found.source != source);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Each address once, the listed ones first.
+    pub fn members(&self) -> Vec<(SocketAddr, Membership)> {
+        let mut members = Vec::new();
+        for (listed, membership) in [(true, Membership::Discovered), (false, Membership::Unlisted)]
+        {
+            for found in self.0.iter().filter(|found| found.unlisted_since.is_none() == listed) {
+                if members.iter().all(|&(address, _)| address != found.address) {
+                    members.push((found.address, membership));
+                }
+            }
+        }
+        members
+    }
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Endpoints => "endpoints",
+            Self::Dns => "dns",
+        }
+    }
+}
+
+impl Membership {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Configured => "configured",
+            Self::Discovered => "discovered",
+            Self::Unlisted => "unlisted",
+            Self::Removed => "removed",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Membership::*;
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn update(roster: &mut Roster, source: Source, hosts: &[u8], minute: u64) {
+        let listed: Vec<_> = hosts.iter().map(|&host| ([10, 0, 0, host], 6443).into()).collect();
+        let now = SystemTime::UNIX_EPOCH + Duration::from_secs(60 * minute);
+        roster.update(source, &listed, HOUR, now);
+    }
+
+    fn hosts(roster: &Roster) -> Vec<(u8, Membership)> {
+        let host = |address: SocketAddr| match address.ip() {
+            std::net::IpAddr::V4(ip) => ip.octets()[3],
+            std::net::IpAddr::V6(_) => unreachable!(),
+        };
+        roster.members().into_iter().map(|(address, how)| (host(address), how)).collect()
+    }
+
+    #[test]
+    fn one_that_leaves_lingers_and_only_a_good_list_ends_that() {
+        let mut roster = Roster::default();
+        update(&mut roster, Source::Endpoints, &[1, 2], 0);
+        update(&mut roster, Source::Endpoints, &[2], 1);
+        update(&mut roster, Source::Endpoints, &[2], 60);
+        update(&mut roster, Source::Endpoints, &[], 500);
+        assert_eq!(hosts(&roster), [(2, Discovered), (1, Unlisted)]);
+        update(&mut roster, Source::Endpoints, &[2], 501);
+        assert_eq!(hosts(&roster), [(2, Discovered)]);
+    }
+
+    #[test]
+    fn a_return_starts_the_wait_again() {
+        let mut roster = Roster::default();
+        for (listed, minute) in [(&[1, 2][..], 0), (&[2], 1), (&[1, 2], 50), (&[2], 70)] {
+            update(&mut roster, Source::Endpoints, listed, minute);
+        }
+        assert_eq!(hosts(&roster), [(2, Discovered), (1, Unlisted)]);
+    }
+
+    #[test]
+    fn a_source_speaks_only_for_itself() {
+        let mut roster = Roster::default();
+        update(&mut roster, Source::Dns, &[1], 0);
+        update(&mut roster, Source::Endpoints, &[1, 2], 0);
+        update(&mut roster, Source::Endpoints, &[3], 1);
+        assert_eq!(hosts(&roster), [(1, Discovered), (3, Discovered), (2, Unlisted)]);
+        roster.forget(Source::Endpoints);
+        assert_eq!(hosts(&roster), [(1, Discovered)]);
+    }
+
+    #[test]
+    fn churn_is_bounded_and_costs_the_longest_gone_first() {
+        let mut roster = Roster::default();
+        for host in 1..=255 {
+            update(&mut roster, Source::Endpoints, &[host], u64::from(host) / 8);
+        }
+        let hosts = hosts(&roster);
+        assert_eq!((hosts.len(), hosts[0]), (2 * MOST_BACKENDS, (255, Discovered)));
+        assert!(hosts.iter().all(|&(host, _)| host >= 120));
+    }
+}

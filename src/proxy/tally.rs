@@ -1,0 +1,54 @@
+//! Counts what is in progress, to hold it to a limit or to wait for its end.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use tokio::sync::Notify;
+
+#[derive(Clone, Default)]
+pub struct Tally(Rc<Shared>);
+
+/// Counted until it is dropped.
+pub struct Held(Rc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    count: Cell<usize>,
+    awaited: Cell<bool>,
+    emptied: Notify,
+}
+
+impl Tally {
+    pub fn count(&self) -> usize {
+        self.0.count.get()
+    }
+
+    pub fn hold(&self) -> Held {
+        self.0.count.update(|count| count + 1);
+        Held(self.0.clone())
+    }
+
+    /// Unless there are `limit` already. A lease call may go beyond that.
+    pub fn hold_within(&self, limit: usize, lease: bool) -> Option<Held> {
+        let limit = limit.saturating_add(if lease { LEASE_RESERVE } else { 0 });
+        (self.count() < limit).then(|| self.hold())
+    }
+
+    pub async fn emptied(&self) {
+        while self.count() > 0 {
+            self.0.awaited.set(true);
+            self.0.emptied.notified().await;
+        }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.count.update(|count| count - 1);
+        if self.0.count.get() == 0 && self.0.awaited.take() {
+            self.0.emptied.notify_waiters();
+        }
+    }
+}
+
+const LEASE_RESERVE: usize = 1024;

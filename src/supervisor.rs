@@ -1,0 +1,179 @@
+//! The parent under `--supervise`. It owns the listening sockets, so that connections wait in their
+//! backlog while it replaces a worker. It does nothing else, so that it has no reason to fail.
+
+pub mod link;
+
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, ExitCode};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::runtime::Builder;
+use tokio::signal::unix::{self, SignalKind, signal};
+use tokio::time::sleep;
+
+use self::link::{BEAT, Handover, Message, Port};
+use crate::net::socket;
+
+struct Supervisor {
+    sockets: Vec<(Port, TcpListener)>,
+    handover: Handover,
+    terminate: unix::Signal,
+    interrupt: unix::Signal,
+    hang_up: unix::Signal,
+    stopping: bool,
+    /// Killed, but perhaps stuck in the kernel, so not waited for.
+    dying: Vec<Child>,
+}
+
+#[derive(PartialEq, Eq)]
+enum End {
+    Exited,
+    Stuck,
+}
+
+pub fn run() -> io::Result<ExitCode> {
+    Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut supervisor = Supervisor {
+            sockets: Vec::new(),
+            handover: Handover::default(),
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hang_up: signal(SignalKind::hangup())?,
+            stopping: false,
+            dying: Vec::new(),
+        };
+        supervisor.run().await
+    })
+}
+
+impl Supervisor {
+    async fn run(&mut self) -> io::Result<ExitCode> {
+        let mut pause = Duration::ZERO;
+        loop {
+            let began = Instant::now();
+            let served = self.run_worker().await;
+            match served {
+                _ if self.stopping => return Ok(ExitCode::SUCCESS),
+                // The first worker has said why it could not start.
+                _ if self.handover.last_good.is_none() => {
+                    return served.map(|()| ExitCode::FAILURE);
+                }
+                Err(error) => {
+                    drop(writeln!(io::stderr(), "apilane: cannot start a worker: {error}"))
+                }
+                Ok(()) => {}
+            }
+            if began.elapsed() > LONGEST_PAUSE {
+                pause = Duration::ZERO;
+            }
+            tokio::select! {
+                () = sleep(pause) => pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE),
+                _ = self.terminate.recv() => return Ok(ExitCode::SUCCESS),
+                _ = self.interrupt.recv() => return Ok(ExitCode::SUCCESS),
+            }
+        }
+    }
+
+    async fn run_worker(&mut self) -> io::Result<()> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let channel = UnixStream::from_std(ours)?;
+        let mut worker = spawn(theirs.into())?;
+        let end = self.attend(&worker, channel).await;
+
+        // Also one that has only closed its end. One that is exiting keeps its own status.
+        let _ = worker.kill();
+        let Handover { restarts, predecessor, .. } = &mut self.handover;
+        if end == End::Stuck {
+            (restarts.stuck, *predecessor) =
+                (restarts.stuck + 1, Some(("stuck".into(), "killed".into())));
+            self.dying.push(worker);
+        } else {
+            let status = worker.wait()?.to_string();
+            (restarts.exited, *predecessor) =
+                (restarts.exited + 1, Some(("exited".into(), status)));
+        }
+        Ok(())
+    }
+
+    async fn attend(&mut self, worker: &Child, channel: UnixStream) -> End {
+        let mut lines = BufReader::new(channel).lines();
+        let greeting = link::encode(&self.handover);
+        if lines.get_mut().write_all(&greeting).await.is_err() {
+            return End::Exited;
+        }
+        // Counted in our own wake-ups, so that a pause of the whole machine is not the worker's.
+        let mut beats_left = BEATS_TO_START;
+        loop {
+            self.dying.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
+            let forward = tokio::select! {
+                biased;
+                _ = self.terminate.recv() => Signal::TERM,
+                _ = self.interrupt.recv() => Signal::TERM,
+                _ = self.hang_up.recv() => Signal::HUP,
+                line = lines.next_line() => {
+                    match line.ok().flatten().and_then(|line| serde_json::from_str(&line).ok()) {
+                        Some(Message::Alive) => beats_left = BEATS_MISSED,
+                        Some(Message::Listen(port)) => {
+                            let _ = link::send_socket(lines.get_ref().get_ref(), self.socket(port));
+                        }
+                        Some(Message::Keep(ports)) => self.sockets.retain(|(port, _)| ports.contains(port)),
+                        Some(Message::Loaded(files)) => self.handover.last_good = Some(files),
+                        None => return End::Exited,
+                    }
+                    continue;
+                }
+                () = sleep(BEAT) => {
+                    beats_left -= 1;
+                    if beats_left == 0 {
+                        return End::Stuck;
+                    }
+                    continue;
+                }
+            };
+            if forward == Signal::TERM {
+                // First, so that the worker's close is the last and no connection is left waiting.
+                self.sockets.clear();
+                self.stopping = true;
+            }
+            let _ = kill_process(Pid::from_child(worker), forward);
+        }
+    }
+
+    fn socket(&mut self, port: Port) -> io::Result<&TcpListener> {
+        let index = match self.sockets.iter().position(|(held, _)| *held == port) {
+            Some(index) => index,
+            None => {
+                self.sockets.push((port, socket::listen(port.address, true)?));
+                self.sockets.len() - 1
+            }
+        };
+        Ok(&self.sockets[index].1)
+    }
+}
+
+fn spawn(channel: OwnedFd) -> io::Result<Child> {
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    // This very program, even if its file has been replaced since. A bare root has no /proc.
+    let own = Path::new("/proc/self/exe");
+    Command::new(if own.exists() { own.as_os_str() } else { &name })
+        .arg0(&name)
+        .args(arguments)
+        .arg("--worker")
+        .stdin(channel)
+        .spawn()
+}
+
+const BEATS_MISSED: u32 = 4;
+/// Loading the config may wait for DNS.
+const BEATS_TO_START: u32 = 30;
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);

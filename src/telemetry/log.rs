@@ -1,0 +1,72 @@
+//! The log, on standard error.
+
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::pipe::PIPE_BUF;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Layer, Registry, fmt, reload};
+
+use crate::config::{Log, LogFormat, LogLevel};
+
+/// The target of the access log's lines.
+pub const ACCESS: &str = "access";
+
+pub struct Logger(reload::Handle<Output, Registry>);
+
+type Output = Box<dyn Layer<Registry> + Send + Sync>;
+
+impl Logger {
+    pub fn start(log: &Log) -> Self {
+        let (layer, handle) = reload::Layer::new(output(log));
+        tracing_subscriber::registry().with(layer).init();
+        Self(handle)
+    }
+
+    pub fn configure(&self, log: &Log) {
+        let _ = self.0.reload(output(log));
+    }
+}
+
+pub fn dropped() -> u64 {
+    DROPPED.load(Ordering::Relaxed)
+}
+
+fn output(log: &Log) -> Output {
+    let level = match log.level {
+        LogLevel::Info => Level::INFO,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Error => Level::ERROR,
+    };
+    let filter = Targets::new().with_default(level).with_target(ACCESS, Level::INFO);
+    let lines = fmt::layer().with_writer(|| Impatient).with_target(false);
+    match log.format {
+        LogFormat::Text => lines.and_then(filter).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).and_then(filter).boxed(),
+    }
+}
+
+/// Drops a line that would have to wait: the writer is the thread that carries every request.
+struct Impatient;
+
+impl Write for Impatient {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let mut out = io::stderr();
+        // A pipe that has room at all has room for this much.
+        let written = line.chunks(PIPE_BUF).all(|piece| {
+            let room = poll(&mut [PollFd::new(&out, PollFlags::OUT)], Some(&Timespec::default()));
+            room != Ok(0) && out.write_all(piece).is_ok()
+        });
+        DROPPED.fetch_add((!written).into(), Ordering::Relaxed);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+static DROPPED: AtomicU64 = AtomicU64::new(0);
