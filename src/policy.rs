@@ -11,6 +11,7 @@ pub mod readiness;
 pub mod resume;
 pub mod retry;
 pub mod roster;
+mod schedule;
 pub mod settings;
 #[cfg(test)]
 mod simulation;

@@ -23,6 +23,10 @@ impl Backlog {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.waiting == [0; 4]
+    }
+
     /// Whether a request has just become overdue. Each is reported once.
     pub fn tick(&mut self) -> bool {
         self.tick = self.tick.wrapping_add(1);

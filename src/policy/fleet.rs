@@ -12,7 +12,7 @@ use super::settings::Settings;
 use crate::kube::readyz::Readyz;
 use crate::kube::version::Minor;
 
-/// How often [`Fleet::tick`] is to be called.
+/// How often [`Fleet::tick`] is to be called, unless [`Fleet::next_tick`] says that it can wait.
 pub const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,10 +91,13 @@ pub struct Fleet {
     pub(super) local_version: Option<Minor>,
     /// Stands still while the proxy does not run, so that no backend is blamed for that time.
     pub(super) now: Instant,
-    real_now: Instant,
+    pub(super) real_now: Instant,
+    /// By the real clock.
+    pub(super) last_tick: Instant,
+    pub(super) rests_until: Option<Instant>,
     stalled_at: Option<Instant>,
-    outputs: VecDeque<Output>,
-    rng: fastrand::Rng,
+    pub(super) outputs: VecDeque<Output>,
+    pub(super) rng: fastrand::Rng,
 }
 
 #[derive(Debug)]
@@ -109,10 +112,10 @@ pub(super) struct Member {
     /// The last life in which it was healthy.
     healthy_life: u32,
     shunned_since: Option<Instant>,
-    probe_wanted: bool,
+    pub probe_wanted: bool,
     /// Stretches the time between probes. It never shortens it: an apiserver that is asked twice
     /// in a second answers from a stored result.
-    jitter: f32,
+    pub jitter: f32,
 }
 
 impl Fleet {
@@ -126,6 +129,8 @@ impl Fleet {
             local_version: None,
             now,
             real_now: now,
+            last_tick: now,
+            rests_until: None,
             stalled_at: None,
             outputs: VecDeque::new(),
             rng: fastrand::Rng::with_seed(seed),
@@ -133,7 +138,7 @@ impl Fleet {
     }
 
     pub fn configure(&mut self, settings: Settings) {
-        self.settings = settings;
+        (self.settings, self.rests_until) = (settings, None);
         self.outputs.push_back(Output::Changed);
     }
 
@@ -211,6 +216,7 @@ impl Fleet {
 
     pub fn tick(&mut self, now: Instant) {
         self.advance(now);
+        self.last_tick = now;
         for member in &mut self.members {
             member.health.pulse.tick(self.now);
         }
@@ -279,8 +285,9 @@ impl Fleet {
     fn advance(&mut self, real_now: Instant) {
         let elapsed = real_now.saturating_duration_since(self.real_now);
         self.real_now = real_now;
-        self.now += elapsed.min(TICK * 2);
-        if elapsed > TICK * 10 {
+        let rest = self.rests_until.map_or(Duration::ZERO, |until| until - self.now);
+        self.now += elapsed.min(rest + TICK * 2);
+        if elapsed > rest + TICK * 10 {
             self.stalled_at = Some(self.now);
         }
     }
@@ -295,7 +302,7 @@ impl Fleet {
         self.ids().for_each(|id| self.compare(id));
         self.ids().for_each(|id| self.update_state(id));
         self.ids().for_each(|id| self.update_standing(id));
-        self.ids().for_each(|id| self.ask(id));
+        self.schedule();
     }
 
     fn release(&mut self, id: BackendId) {
@@ -312,7 +319,7 @@ impl Fleet {
         }
     }
 
-    fn others(&self, id: BackendId) -> impl Iterator<Item = &Health> {
+    pub(super) fn others(&self, id: BackendId) -> impl Iterator<Item = &Health> {
         self.ids().filter(move |&other| other != id).map(|other| self.health(other))
     }
 
@@ -403,31 +410,6 @@ impl Fleet {
             self.outputs.push_back(Output::Changed);
         }
     }
-
-    fn ask(&mut self, id: BackendId) {
-        let (now, patience) = (self.now, self.settings.patience);
-        let interval = self.settings.interval(self.local.is_some());
-        let evidence_wanted = (self.ids().map(|id| &self.members[id.index()]))
-            .any(|member| !member.standing.condemned && member.health.pulse.awaits_evidence(now));
-        let compare_since =
-            self.others(id).filter_map(|other| other.pulse.needs_comparison(patience, now)).max();
-
-        let member = &mut self.members[id.index()];
-        let (rank, pulse) = (member.standing.rank, &mut member.health.pulse);
-        let gap = match rank {
-            _ if member.probe_wanted => TICK.min(interval),
-            _ if evidence_wanted => HURRIED_INTERVAL.min(interval),
-            None | Some(Rank::Recovering) => (interval / 4).min(Duration::from_secs(1)),
-            Some(_) => interval,
-        };
-        if pulse.take_probe(gap.mul_f32(member.jitter), now) {
-            (member.probe_wanted, member.jitter) = (false, 1.0 + self.rng.f32() / 5.0);
-            self.outputs.push_back(Output::Probe(id));
-        }
-        if rank.is_some() && pulse.take_canary(compare_since, now) {
-            self.outputs.push_back(Output::Canary(id));
-        }
-    }
 }
 
 pub struct Traffic<'a>(&'a mut Health);
@@ -470,4 +452,3 @@ const MOVE_AFTER: Duration = Duration::from_millis(500);
 const EXPEL_AFTER: Duration = Duration::from_millis(1500);
 /// With nobody to compare it with, we wait almost as long as client-go would.
 const SILENT_ALONE: Duration = Duration::from_secs(30);
-const HURRIED_INTERVAL: Duration = Duration::from_millis(200);

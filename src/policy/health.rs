@@ -1,5 +1,6 @@
 //! One backend's state: quick to leave, slow to return, and slower each time.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -55,7 +56,7 @@ pub const CAUSES: [&str; 9] = [
 pub struct Health {
     pub state: State,
     pub since: Instant,
-    pub why: String,
+    pub why: Cow<'static, str>,
     pub version: Option<Minor>,
     pub trust: Trust,
     /// Open connections that carry clients' traffic.
@@ -83,7 +84,7 @@ impl Health {
         let mut health = Self {
             state: State::Starting,
             since: now,
-            why: String::new(),
+            why: Cow::default(),
             version: None,
             trust: Trust::Pending,
             connections: 0,
@@ -230,7 +231,7 @@ impl Health {
         (self.state, self.since, self.recovering_since) = (state, now, None);
     }
 
-    fn explain(&self) -> String {
+    fn explain(&self) -> Cow<'static, str> {
         match &self.readiness.verdict {
             _ if self.removed => "it has been removed, and only finishes its work".into(),
             _ if self.recovering_since.is_some() => "passes again, but not for long enough".into(),
@@ -241,15 +242,16 @@ impl Health {
             Verdict::Unjudged(status) => format!(
                 "/readyz answers {status}, so it is used only after backends that are known to be \
                  ready: allow anonymous requests to /readyz, or give credentials with --kubeconfig"
-            ),
-            Verdict::Starting(why) => why.clone(),
-            Verdict::Failing => format!("/readyz fails {}", self.readiness.failing_checks()),
+            )
+            .into(),
+            Verdict::Starting(why) => why.clone().into(),
+            Verdict::Failing => format!("/readyz fails {}", self.readiness.failing_checks()).into(),
             Verdict::Stopping { closed: false } => "/readyz fails shutdown".into(),
             Verdict::Stopping { closed: true } => "says that it is shutting down".into(),
             Verdict::Unreachable(Unreachable::Refused) => "connection refused".into(),
             Verdict::Unreachable(Unreachable::TimedOut) => "connection timed out".into(),
             Verdict::Unreachable(Unreachable::Silent) => "silent past the deadline".into(),
-            Verdict::Unreachable(Unreachable::Other(error)) => error.clone(),
+            Verdict::Unreachable(Unreachable::Other(error)) => error.clone().into(),
         }
     }
 }

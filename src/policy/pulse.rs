@@ -79,6 +79,13 @@ impl Pulse {
         self.probe.troubled_since = None;
     }
 
+    /// When it was last probed, if it owes us nothing and we have nothing more to ask.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let Self { probe, canary, .. } = self;
+        let owes = self.silent_since.or(probe.owed_since).or(canary.owed_since).is_some();
+        probe.asked.filter(|_| !(owes || probe.in_flight || canary.in_flight || canary.wanted))
+    }
+
     /// Whether to send a probe now, given the least time between two.
     pub fn take_probe(&mut self, gap: Duration, now: Instant) -> bool {
         let due = !self.probe.in_flight && self.probe.asked.is_none_or(|at| now - at >= gap);

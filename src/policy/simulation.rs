@@ -75,7 +75,9 @@ impl Simulation {
         let shell = &mut self.shell;
         shell.now += TICK;
         shell.world.step();
-        shell.fleet.tick(shell.now);
+        if shell.now >= shell.fleet.next_tick() {
+            shell.fleet.tick(shell.now);
+        }
         self.prober.step(shell);
         self.requests.step(shell);
         self.watcher.step(shell);

@@ -189,6 +189,9 @@ impl<'a> Exchange<'a> {
 
     /// Also tells the fleet what a backend has said of itself.
     fn notice(&self, answer: &Answer) -> Option<Notice> {
+        if !Notice::is_possible(answer.head.status) {
+            return None;
+        }
         let notice = Notice::recognise(&answer.head, &answer.body.gathered)?;
         let observation = match notice {
             _ if !self.outbound.class.server.is_apiserver() => None,
@@ -225,7 +228,7 @@ impl<'a> Exchange<'a> {
         let cluster = self.client.cluster();
         let (backend, fleet) = (cluster.backend(id), cluster.fleet());
         // If we closed the connection ourselves, h2's "broken pipe" would mislead.
-        let cause = if fleet.standing(id).gone { &fleet.health(id).why } else { &failure.cause };
+        let cause = if fleet.standing(id).gone { &*fleet.health(id).why } else { &failure.cause };
         progress.last_cause = format!("{}: {cause}", backend.address);
         let next = progress.attempts.lost(
             id,

@@ -9,12 +9,13 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use tokio::sync::Notify;
-use tokio::time::MissedTickBehavior;
+use tokio::time::timeout_at;
 
 use super::backend::Backend;
 use crate::config::Config;
 use crate::kube::front_proxy::{FrontProxy, HeaderNames};
 use crate::kube::groups::Groups;
+use crate::policy::backlog::Ticket;
 use crate::policy::balance::Need;
 use crate::policy::fleet::{Fleet, Observation, Output, TICK, Traffic};
 use crate::policy::health::Trust;
@@ -30,6 +31,9 @@ pub struct Cluster {
     pub(super) backends: RefCell<Vec<Rc<Backend>>>,
     pub(super) transitions: RefCell<VecDeque<Transition>>,
     changed: Notify,
+    /// What `keep_time` is waiting for, and the way to make it look again.
+    next_tick: (Cell<Instant>, Notify),
+    resting: Cell<bool>,
     stopping: Cell<bool>,
     pub front_proxy: RefCell<Rc<FrontProxy>>,
     pub groups: RefCell<Groups>,
@@ -47,6 +51,8 @@ impl Cluster {
             backends: RefCell::default(),
             transitions: RefCell::default(),
             changed: Notify::new(),
+            next_tick: (Instant::now().into(), Notify::new()),
+            resting: Cell::new(false),
             stopping: Cell::new(false),
             front_proxy: Rc::new(FrontProxy::new(&config.header_names, &HeaderNames::default()))
                 .into(),
@@ -70,12 +76,22 @@ impl Cluster {
     }
 
     pub async fn keep_time(&self) {
-        let mut ticks = tokio::time::interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (awaited, moved) = &self.next_tick;
         loop {
-            ticks.tick().await;
-            self.change_fleet(|fleet| fleet.tick(Instant::now()));
+            awaited.set(self.fleet().next_tick());
+            self.resting.set(awaited.get() > Instant::now() + TICK);
+            if timeout_at(awaited.get().into(), moved.notified()).await.is_err() {
+                self.change_fleet(|fleet| fleet.tick(Instant::now()));
+            }
         }
+    }
+
+    /// A request now waits for this backend.
+    pub fn begin_wait(&self, id: BackendId) -> Ticket {
+        if self.resting.take() {
+            self.next_tick.1.notify_one();
+        }
+        self.traffic(id, |traffic| traffic.begin_wait())
     }
 
     pub fn observe(&self, id: BackendId, observation: Observation) {
@@ -147,6 +163,9 @@ impl Cluster {
                 }
                 Output::Changed => self.changed.notify_waiters(),
             }
+        }
+        if fleet.next_tick() != self.next_tick.0.get() {
+            self.next_tick.1.notify_one();
         }
         self.report_changes(&fleet);
     }

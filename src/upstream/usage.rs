@@ -15,17 +15,17 @@ pub struct Work {
 impl Work {
     /// It starts out waiting for an answer.
     pub fn begin(cluster: &'static Cluster, backend: BackendId, is_watch: bool) -> Self {
-        let ticket = cluster.traffic(backend, |traffic| {
+        cluster.traffic(backend, |traffic| {
             traffic.active(1);
             traffic.watches(is_watch.into());
-            traffic.begin_wait()
         });
+        let ticket = cluster.begin_wait(backend);
         Self { cluster, backend, ticket: Some(ticket), is_watch }
     }
 
     pub fn expect_answer(&mut self) {
         if self.ticket.is_none() {
-            self.ticket = Some(self.cluster.traffic(self.backend, |traffic| traffic.begin_wait()));
+            self.ticket = Some(self.cluster.begin_wait(self.backend));
         }
     }
 
