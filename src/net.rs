@@ -2,6 +2,7 @@
 
 mod buffer;
 pub mod cork;
+pub mod heap;
 pub mod host;
 pub mod read_ahead;
 pub mod relay;

@@ -42,7 +42,9 @@ impl Subscription {
         {
             resume.give_up();
         }
-        let uri = Uri::try_from(outbound.uri.to_string()).unwrap_or_else(|_| outbound.uri.clone());
+        // From a slice, so that the copy has no room to spare.
+        let uri =
+            Uri::try_from(&*outbound.uri.to_string()).unwrap_or_else(|_| outbound.uri.clone());
         match with_query(&uri, resume.first_query(query)) {
             Some(first) if !resume.is_lost() => {
                 outbound.uri = first;

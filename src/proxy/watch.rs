@@ -60,7 +60,7 @@ enum Pause {
 
 /// Thousands of these sit idle, so all but the relaying is boxed.
 pub async fn serve(opening: Box<Opening>, _held: Held) {
-    let Some(mut watch) = Box::pin(open(*opening)).await else {
+    let Some(mut watch) = Box::pin(open(opening)).await else {
         return;
     };
     while let Ok(pause) = watch.relay().await
@@ -68,8 +68,8 @@ pub async fn serve(opening: Box<Opening>, _held: Held) {
     {}
 }
 
-async fn open(opening: Opening) -> Option<Watch> {
-    let Opening { client, mut outbound, mut reply, receipt } = opening;
+async fn open(opening: Box<Opening>) -> Option<Watch> {
+    let Opening { client, mut outbound, mut reply, receipt } = *opening;
     let opened = pin!(async {
         if outbound.class.server == Server::Unknown {
             // It may be a custom resource that has only just been defined.
