@@ -1,5 +1,6 @@
 //! A *front* is what stands between a client and the apiservers: apilane, a peer, or nothing.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::Path;
@@ -9,46 +10,120 @@ use apilane_kit::process::Process;
 use apilane_kit::proxy::Proxy;
 use clap::ValueEnum;
 
+use super::bare;
 use super::peer::{self, Peer, Software};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+/// The build under test, unless `APILANE` names another.
+pub fn apilane() -> OsString {
+    env::var_os("APILANE").unwrap_or(env!("CARGO_BIN_EXE_apilane").into())
+}
+
+/// Names a second build, such as the one before a change, to measure in the same run.
+const BASELINE: &str = "APILANE_BASELINE";
+
+/// Like is compared with like.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Mode {
+    Http,
+    Tcp,
+}
+
+impl Mode {
+    pub fn apilane(self) -> Front {
+        match self {
+            Self::Http => Front::ApilaneHttp,
+            Self::Tcp => Front::ApilaneTcp,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Front {
     /// Straight to the first backend, as kubeadm sets a component up.
     Direct,
     ApilaneHttp,
+    /// The build that APILANE_BASELINE names.
+    BaselineHttp,
     HaproxyL7,
     NginxL7,
     EnvoyL7,
+    /// h2 and rustls, with no health, identity or retry logic.
+    BareHttp,
     ApilaneTcp,
+    /// The build that APILANE_BASELINE names.
+    BaselineTcp,
     HaproxyL4,
     NginxL4,
+    /// tokio's `copy_bidirectional`.
+    BareTcp,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Apilane,
+    Baseline,
+    Peer,
+    Bare,
+    Direct,
 }
 
 impl Front {
-    /// Says on standard output which of `wanted` are missing, and which version the others are.
+    /// Leaves out, with a word on standard error, those of `wanted` that are missing.
     pub fn installed(wanted: &[Self]) -> Vec<Self> {
-        let mut found = Vec::new();
-        for &front in wanted {
-            if let Kind::Peer(software, _) = front.kind() {
-                let Some(version) = software.version() else {
-                    println!("- {front}: left out, since `{}` is not on PATH", software.program());
-                    continue;
-                };
-                println!("- {front}: {version}");
+        let is_there = |front: &Self| match front.kind() {
+            Kind::Peer(software, _) if software.version().is_none() => {
+                eprintln!("{front} is left out, since `{}` is not on PATH", software.program());
+                false
             }
-            found.push(front);
-        }
-        found
+            Kind::Baseline(_) => env::var_os(BASELINE).is_some(),
+            _ => true,
+        };
+        wanted.iter().copied().filter(is_there).collect()
     }
 
-    /// Returns once it listens. `keys` is a folder in kubeadm's layout.
-    pub async fn start(self, keys: &Path, backends: [SocketAddr; 3]) -> Running {
+    /// Of the peers among `fronts`, such as `nginx 1.22.1`.
+    pub fn versions(fronts: &[Self]) -> Vec<String> {
+        let versions = fronts.iter().filter_map(|front| match front.kind() {
+            Kind::Peer(software, _) => software.version(),
+            _ => None,
+        });
+        BTreeSet::from_iter(versions).into_iter().collect()
+    }
+
+    pub fn mode(self) -> Option<Mode> {
+        match self {
+            Self::Direct => None,
+            Self::HaproxyL7 | Self::NginxL7 | Self::EnvoyL7 => Some(Mode::Http),
+            Self::ApilaneHttp | Self::BaselineHttp | Self::BareHttp => Some(Mode::Http),
+            Self::HaproxyL4 | Self::NginxL4 => Some(Mode::Tcp),
+            Self::ApilaneTcp | Self::BaselineTcp | Self::BareTcp => Some(Mode::Tcp),
+        }
+    }
+
+    pub fn role(self) -> Role {
+        match self.kind() {
+            Kind::Direct => Role::Direct,
+            Kind::Apilane(_) => Role::Apilane,
+            Kind::Baseline(_) => Role::Baseline,
+            Kind::Peer(..) => Role::Peer,
+            Kind::Bare(_) => Role::Bare,
+        }
+    }
+
+    /// Returns once it listens. `keys` is a folder in kubeadm's layout. `flags` are for apilane,
+    /// which otherwise has its default settings.
+    pub async fn start(self, keys: &Path, backends: [SocketAddr; 3], flags: &[&str]) -> Running {
+        let build = async |program, mode| {
+            Running::Apilane(start_apilane(program, mode, keys, backends, flags).await)
+        };
         match self.kind() {
             Kind::Direct => Running::Direct(backends[0]),
-            Kind::Apilane(mode) => Running::Apilane(start_apilane(mode, keys, backends).await),
+            Kind::Apilane(mode) => build(apilane(), mode).await,
+            Kind::Baseline(mode) => build(env::var_os(BASELINE).unwrap(), mode).await,
             Kind::Peer(software, template) => {
-                Running::Peer(peer::start(software, template, keys, backends).await)
+                Running::Other(peer::start(software, template, keys, backends).await)
             }
+            Kind::Bare(mode) => Running::Other(bare::start(mode, keys, backends[0]).await),
         }
     }
 
@@ -56,8 +131,12 @@ impl Front {
         use Software::{Envoy, Haproxy, Nginx};
         match self {
             Self::Direct => Kind::Direct,
-            Self::ApilaneHttp => Kind::Apilane("http"),
-            Self::ApilaneTcp => Kind::Apilane("tcp"),
+            Self::ApilaneHttp => Kind::Apilane(Mode::Http),
+            Self::ApilaneTcp => Kind::Apilane(Mode::Tcp),
+            Self::BaselineHttp => Kind::Baseline(Mode::Http),
+            Self::BaselineTcp => Kind::Baseline(Mode::Tcp),
+            Self::BareHttp => Kind::Bare(Mode::Http),
+            Self::BareTcp => Kind::Bare(Mode::Tcp),
             Self::HaproxyL7 => Kind::Peer(Haproxy, include_str!("../peers/haproxy-l7.cfg")),
             Self::HaproxyL4 => Kind::Peer(Haproxy, include_str!("../peers/haproxy-l4.cfg")),
             Self::NginxL7 => Kind::Peer(Nginx, include_str!("../peers/nginx-l7.conf")),
@@ -77,7 +156,7 @@ impl fmt::Display for Front {
 pub enum Running {
     Direct(SocketAddr),
     Apilane(Proxy),
-    Peer(Peer),
+    Other(Peer),
 }
 
 impl Running {
@@ -85,7 +164,7 @@ impl Running {
         match self {
             Self::Direct(address) => *address,
             Self::Apilane(proxy) => proxy.address(),
-            Self::Peer(peer) => peer.address,
+            Self::Other(peer) => peer.address,
         }
     }
 
@@ -93,29 +172,36 @@ impl Running {
         match self {
             Self::Direct(_) => None,
             Self::Apilane(proxy) => Some(&proxy.process),
-            Self::Peer(peer) => Some(&peer.process),
+            Self::Other(peer) => Some(&peer.process),
         }
     }
 }
 
 enum Kind {
     Direct,
-    Apilane(&'static str),
+    Apilane(Mode),
+    Baseline(Mode),
     Peer(Software, &'static str),
+    Bare(Mode),
 }
 
-/// Default settings only. `APILANE` names another build to measure, such as an earlier release.
-async fn start_apilane(mode: &str, keys: &Path, backends: [SocketAddr; 3]) -> Proxy {
-    let built = OsString::from(env!("CARGO_BIN_EXE_apilane"));
-    let program = env::var_os("APILANE").unwrap_or(built);
+async fn start_apilane(
+    program: OsString,
+    mode: Mode,
+    keys: &Path,
+    backends: [SocketAddr; 3],
+    more_flags: &[&str],
+) -> Proxy {
+    let mode_name = super::name_of(mode);
     let backends = backends.map(|backend| backend.to_string());
-    let mut flags = vec!["--mode", mode, "--pki-dir", keys.to_str().unwrap()];
+    let mut flags = vec!["--mode", &mode_name, "--pki-dir", keys.to_str().unwrap()];
     flags.extend(backends.iter().flat_map(|backend| ["--backend", backend]));
+    flags.extend(more_flags);
 
     let proxy = Proxy::start(program, "", &flags).await;
     for backend in &backends {
         proxy.wait_for_state(backend, "ready").await;
-        if mode == "http" {
+        if mode == Mode::Http {
             proxy.wait_for_front_proxy(backend).await;
         }
     }

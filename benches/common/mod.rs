@@ -1,14 +1,34 @@
-//! What both benchmarks need: the fronts under test, and a way to print tables.
+//! What the benchmarks share: the fronts under test, the load, the meters and the tables.
 
+// Each benchmark compiles all of this, and uses a part.
+#![allow(dead_code)]
+
+mod bare;
+pub mod client;
+pub mod feed;
 pub mod front;
 pub mod markdown;
+pub mod meter;
+pub mod origin;
+pub mod pace;
+pub mod payload;
 mod peer;
+pub mod rig;
+pub mod sample;
+mod tls;
+pub mod watches;
 
 use std::env;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
 use rustix::process::{Resource, getrlimit, setrlimit};
+
+/// Call it first in `main`. It never returns in a process that was started to be a bare relay.
+pub async fn prepare() {
+    allow_many_open_files();
+    bare::serve_if_asked().await;
+}
 
 /// Looks on PATH, and in the sbin folder that an ordinary user's PATH lacks.
 pub fn find_program(name: &str) -> Option<PathBuf> {
@@ -23,7 +43,7 @@ pub fn name_of(choice: impl ValueEnum) -> String {
 }
 
 /// The usual soft limit of 1,024 is too low for us and for the fronts, which inherit ours.
-pub fn allow_many_open_files() {
+fn allow_many_open_files() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit).unwrap();

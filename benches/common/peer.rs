@@ -18,6 +18,23 @@ pub struct Peer {
     _dir: TempDir,
 }
 
+impl Peer {
+    /// Returns once it listens at `address`. Its log goes into `dir`.
+    pub async fn spawn(command: Command, address: SocketAddr, dir: TempDir) -> Self {
+        let mut process = Process::spawn(command, &dir.path().join("peer.log"));
+        wait::until("the front listens", async || {
+            assert_eq!(process.exit_status(), None, "the front exited");
+            TcpStream::connect(address).await.is_ok()
+        })
+        .await;
+        Self { process, address, _dir: dir }
+    }
+}
+
+pub fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+}
+
 #[derive(Clone, Copy)]
 pub enum Software {
     Haproxy,
@@ -63,7 +80,7 @@ pub async fn start(
     backends: [SocketAddr; 3],
 ) -> Peer {
     let dir = TempDir::with_prefix("apilane-peer-").unwrap();
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let address = free_address();
     // Envoy goes by the file's ending, and the others do not mind.
     let config = dir.path().join("config.yaml");
     fs::write(&config, fill(template, dir.path(), keys, address, backends)).unwrap();
@@ -86,13 +103,7 @@ pub async fn start(
     }
     .arg(config);
 
-    let mut process = Process::spawn(command, &dir.path().join("peer.log"));
-    wait::until("the peer listens", async || {
-        assert_eq!(process.exit_status(), None, "{} exited", software.program());
-        TcpStream::connect(address).await.is_ok()
-    })
-    .await;
-    Peer { process, address, _dir: dir }
+    Peer::spawn(command, address, dir).await
 }
 
 fn fill(

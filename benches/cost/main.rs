@@ -1,46 +1,46 @@
 //! `cargo bench`: what apilane costs in CPU, memory and latency, beside its peers.
 //! `docs/performance.md` has the method.
 
-mod client;
 #[path = "../common/mod.rs"]
 mod common;
-mod feed;
-mod meter;
-mod origin;
-mod payload;
+mod floor;
+mod line;
+mod plot;
 mod report;
-mod rig;
-mod tls;
+mod results;
 mod workload;
 
-use std::time::Duration;
+use std::fs;
+use std::path::Path;
+use std::time::Instant;
 
-use apilane_kit::wait;
 use clap::{Parser, ValueEnum, value_parser};
 
-use crate::common::front::Front;
-use crate::report::Report;
-use crate::rig::Rig;
-use crate::workload::{Figure, Subject, Workload, rest};
-
-/// Like is compared with like. apilane comes first.
-const L7: [Front; 4] = [Front::ApilaneHttp, Front::HaproxyL7, Front::NginxL7, Front::EnvoyL7];
-const L4: [Front; 3] = [Front::ApilaneTcp, Front::HaproxyL4, Front::NginxL4];
-
-/// A workload takes seconds, so one that takes this long has hung.
-const WORKLOAD_LIMIT: Duration = Duration::from_secs(120);
+use crate::common::front::{Front, Mode};
+use crate::common::markdown::{self, DOCS};
+use crate::common::rig::Rig;
+use crate::results::Results;
+use crate::workload::{Contest, Workload, rest};
 
 /// Measures apilane beside whichever of HAProxy, nginx and Envoy are on PATH.
+///
+/// APILANE names another build to measure, and APILANE_BASELINE a second one to set beside it.
 #[derive(Parser)]
 struct Options {
     /// Only these fronts, separated by commas.
     #[arg(long, value_delimiter = ',')]
     fronts: Vec<Front>,
-    /// Only these workloads. The cost at rest is always measured, since the others subtract it.
+    /// Only these workloads, separated by commas.
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     repeats: u32,
+    /// GETs a second for `latency`, in place of half of what the slowest front can do.
+    #[arg(long, value_parser = value_parser!(u32).range(100..))]
+    rate: Option<u32>,
+    /// Writes the tables and the plots into docs/.
+    #[arg(long, conflicts_with_all = ["fronts", "workloads", "rate"])]
+    publish: bool,
     /// Set by `cargo bench`, and not by `cargo test --all-targets`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -48,57 +48,73 @@ struct Options {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
+    common::prepare().await;
     let mut options = Options::parse();
     if !options.bench {
         return;
     }
     if options.fronts.is_empty() {
-        options.fronts = [&L7[..], &L4].concat();
+        options.fronts = Front::value_variants().to_vec();
     }
     if options.workloads.is_empty() {
         options.workloads = Workload::value_variants().to_vec();
     }
-    assert!(!options.fronts.contains(&Front::Direct), "`direct` has no cost to measure");
-    common::allow_many_open_files();
-
-    let mut fronts = Front::installed(&options.fronts);
+    // The workloads that need a direct connection make their own.
+    options.fronts.retain(|front| front.mode().is_some());
+    let fronts = Front::installed(&options.fronts);
     assert!(!fronts.is_empty(), "none of these fronts is installed");
-    let rig = Rig::start();
-    let mut report = Report::default();
-    for repeat in 1..=options.repeats {
-        let announce = |step: &str| eprintln!("repeat {repeat} of {}: {step}", options.repeats);
-        announce("rest");
-        let rests = rest::measure(&rig, &fronts).await;
-        for (&front, rest) in fronts.iter().zip(&rests) {
-            report.record(front, rest.figures());
-        }
-        // The figures to be compared are taken seconds apart, since a machine's speed drifts.
-        for &workload in &options.workloads {
-            announce(&common::name_of(workload));
-            for (&front, rest) in fronts.iter().zip(&rests) {
-                report.record(front, measure(&rig, front, rest.load, workload).await);
-            }
-        }
-        // So that no front always follows the same one.
-        fronts.reverse();
-    }
 
-    println!("\nMedians of {} repeats, with their range. Lower is better.", options.repeats);
-    report.print(L7[0], &L7[1..]);
-    report.print(L4[0], &L4[1..]);
+    let rig = Rig::start();
+    let contests = measure(&rig, &fronts, &options).await;
+    present(&contests, &fronts, &options);
 }
 
-/// In a new process, so that no workload inherits the heap or the connections of another.
-async fn measure(rig: &Rig, front: Front, resting_load: f64, workload: Workload) -> Vec<Figure> {
-    let mounted = rig.mount(front).await;
-    let subject = Subject {
-        rig,
-        address: mounted.running.address(),
-        meter: &mounted.meter,
-        resting_load,
-        sees_requests: L7.contains(&front),
-    };
-    let what = format!("{} through {front}", common::name_of(workload));
-    let figures = wait::within(&what, WORKLOAD_LIMIT, workload.run(&subject)).await;
-    figures.unwrap_or_else(|error| panic!("{what} failed: {error}"))
+async fn measure<'a>(rig: &'a Rig, fronts: &[Front], options: &Options) -> Vec<Contest<'a>> {
+    let rate = options.rate.map(f64::from);
+    let modes = Mode::value_variants().iter();
+    let mut contests: Vec<_> =
+        modes.filter_map(|&mode| Contest::new(rig, mode, fronts, rate)).collect();
+    let start = Instant::now();
+    for repeat in 1..=options.repeats {
+        let announce = |step: &str| {
+            let seconds = start.elapsed().as_secs();
+            eprintln!("[{seconds:>3} s] repeat {repeat} of {}: {step}", options.repeats);
+        };
+        announce("rest");
+        rest::measure(&mut contests, options.workloads.contains(&Workload::Rest)).await;
+        for contest in &mut contests {
+            for &workload in options.workloads.iter().filter(|&&load| load != Workload::Rest) {
+                let [workload_name, mode] = [common::name_of(workload), contest.results.name()];
+                announce(&format!("{workload_name}, {mode}"));
+                contest.run(workload).await;
+            }
+            // So that no front always follows the same one.
+            contest.fronts.reverse();
+        }
+    }
+    eprintln!("[{:>3} s] done", start.elapsed().as_secs());
+    contests
+}
+
+fn present(contests: &[Contest], fronts: &[Front], options: &Options) {
+    let folder = Path::new(if options.publish { DOCS } else { env!("CARGO_TARGET_TMPDIR") });
+    fs::create_dir_all(folder.join("plots")).unwrap();
+    let mut text = format!(
+        "Medians of {} repeats, with their range; lower is better. Peers: {}.\n",
+        options.repeats,
+        Front::versions(fronts).join(", ")
+    );
+    for results in contests.iter().map(|contest| &contest.results) {
+        text += &section(results, folder);
+    }
+    markdown::present("cost", &text, options.publish);
+    eprintln!("the plots are in {}", folder.join("plots").display());
+}
+
+fn section(results: &Results, folder: &Path) -> String {
+    let mode = results.name();
+    let plot = format!("plots/cost-{mode}.svg");
+    plot::draw(results, &folder.join(&plot)).expect("the plot is written");
+    let picture = format!("![`{mode}` mode beside its peers, as in the table]({plot})");
+    format!("\n### `{mode}` mode\n\n{picture}\n{}", report::tables(results))
 }

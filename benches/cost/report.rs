@@ -1,94 +1,85 @@
-//! Gathers the figures of every repeat, and sets apilane beside its peers.
+//! Sets apilane beside its peers, its targets and the floor, in Markdown.
 
-use std::collections::HashMap;
+use crate::common::front::{Front, Role};
+use crate::common::markdown::{rounded, table, verdict};
+use crate::line::{Line, Target};
+use crate::results::{Results, Source, direct_label};
 
-use crate::common::front::Front;
-use crate::common::markdown::print_table;
-use crate::workload::Figure;
-
-#[derive(Default)]
-pub struct Report {
-    /// In the order in which they were first measured.
-    lines: Vec<String>,
-    /// One value for each repeat.
-    samples: HashMap<(Front, String), Vec<f64>>,
+/// Leaves out the fronts and lines that were not measured.
+pub fn tables(results: &Results) -> String {
+    [comparison, above_the_floor, conditions].map(|table| table(results)).concat()
 }
 
-impl Report {
-    pub fn record(&mut self, front: Front, figures: Vec<Figure>) {
-        for Figure { line, value } in figures {
-            eprintln!("  {front:<12} {:>7}  {line}", rounded(value));
-            if !self.lines.contains(&line) {
-                self.lines.push(line.clone());
-            }
-            self.samples.entry((front, line)).or_default().push(value);
-        }
-    }
+fn comparison(results: &Results) -> String {
+    let ours = Source::Front(results.mode.apilane());
+    let fronts = results.fronts();
+    let has_baseline = fronts.iter().any(|front| front.role() == Role::Baseline);
+    let mut header = vec![String::new()];
+    header.extend(fronts.iter().map(Front::to_string));
+    header.extend(has_baseline.then(|| "Ratio to the baseline".to_owned()));
+    header.extend(["Ratio to the best peer", "Target"].map(String::from));
 
-    /// Leaves out the fronts and lines that were not measured.
-    pub fn print(&self, apilane: Front, peers: &[Front]) {
-        let mut fronts = [&[apilane], peers].concat();
-        fronts.retain(|front| self.samples.keys().any(|(measured, _)| measured == front));
-        let Some(&first) = fronts.first() else { return };
+    let row = |line: Line| {
+        let ratio_to = |role| ratio(results, line, Some(ours), results.best(line, role));
+        let mut row = vec![line.label()];
+        row.extend(fronts.iter().map(|&front| figure(results, line, Source::Front(front))));
+        row.extend(has_baseline.then(|| ratio_to(Role::Baseline)));
+        row.extend([ratio_to(Role::Peer), target(results, line).unwrap_or_default()]);
+        row
+    };
+    let lines = results.lines().into_iter().filter(|&line| line != Line::HalfLoad);
+    table(&header, &lines.map(row).collect::<Vec<_>>())
+}
 
-        let mut header = vec![String::new()];
-        header.extend(fronts.iter().map(Front::to_string));
-        header.push("Ratio to the best peer".to_owned());
-        let lines = self.lines.iter().filter(|line| self.samples(first, line).is_some());
-        let rows = lines.map(|line| {
-            let mut row = vec![line.clone()];
-            let samples = fronts.iter().filter_map(|&front| self.samples(front, line));
-            row.extend(samples.map(|values| with_range(rounded(median(values)), values, rounded)));
-            row.push(self.ratio(line, apilane, peers).unwrap_or_else(|| "n/a".to_owned()));
-            row
-        });
-        print_table(&header, &rows.collect::<Vec<_>>());
-    }
+fn above_the_floor(results: &Results) -> String {
+    let row = |line: Line| {
+        let above = |role| ratio(results, line, results.best(line, role), Some(Source::Floor));
+        let mut row = vec![line.label(), figure(results, line, Source::Floor)];
+        row.extend([Role::Apilane, Role::Bare, Role::Peer].map(above));
+        row
+    };
+    let header = ["Above the floor", "Floor", "apilane", "Bare relay", "Best peer"];
+    table_for(results, Source::Floor, &header, row)
+}
 
-    /// The ratio of the medians, then the range of the ratios within each repeat.
-    fn ratio(&self, line: &str, apilane: Front, peers: &[Front]) -> Option<String> {
-        let ours = self.samples(apilane, line)?;
-        let theirs = peers.iter().filter_map(|&peer| self.samples(peer, line));
-        let best = theirs.min_by(|a, b| median(a).total_cmp(&median(b)))?;
-        // A difference that noise has taken to zero or below has no meaningful ratio.
-        if median(ours) <= 0.0 || median(best) <= 0.0 {
-            return None;
-        }
-        let overall = format!("{:.2}×", median(ours) / median(best));
-        if ours.iter().chain(best).any(|&value| value <= 0.0) {
-            return Some(overall + " (noisy)");
-        }
-        let ratios: Vec<_> = ours.iter().zip(best).map(|(ours, best)| ours / best).collect();
-        Some(with_range(overall, &ratios, |ratio| format!("{ratio:.2}")))
-    }
+fn conditions(results: &Results) -> String {
+    let direct = Source::Front(Front::Direct);
+    let row = |line| vec![direct_label(line), figure(results, line, direct)];
+    table_for(results, direct, &["Conditions", ""], row)
+}
 
-    fn samples(&self, front: Front, line: &str) -> Option<&[f64]> {
-        self.samples.get(&(front, line.to_owned())).map(Vec::as_slice)
+/// With a row for each line that `source` has; nothing if it has none.
+fn table_for(
+    results: &Results,
+    source: Source,
+    header: &[&str],
+    row: impl Fn(Line) -> Vec<String>,
+) -> String {
+    let lines = results.lines().into_iter().filter(|&line| results.sample(line, source).is_some());
+    let rows: Vec<_> = lines.map(row).collect();
+    if rows.is_empty() { String::new() } else { table(header, &rows) }
+}
+
+fn figure(results: &Results, line: Line, source: Source) -> String {
+    let sample = results.sample(line, source);
+    sample.map(|sample| rounded(sample.median()) + &sample.range(rounded)).unwrap_or_default()
+}
+
+fn ratio(results: &Results, line: Line, over: Option<Source>, under: Option<Source>) -> String {
+    let show = |ratio: f64| format!("{ratio:.*}", if ratio < 0.2 { 3 } else { 2 });
+    match over.zip(under).and_then(|(over, under)| results.ratio(line, over, under)) {
+        Some((overall, Some(each))) => format!("{}×{}", show(overall), each.range(show)),
+        Some((overall, None)) => format!("{}× (noisy)", show(overall)),
+        None => String::new(),
     }
 }
 
-fn with_range(middle: String, values: &[f64], show: fn(f64) -> String) -> String {
-    match sorted(values)[..] {
-        [least, .., most] => format!("{middle} ({} to {})", show(least), show(most)),
-        _ => middle,
-    }
-}
-
-fn median(values: &[f64]) -> f64 {
-    let values = sorted(values);
-    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
-}
-
-fn sorted(values: &[f64]) -> Vec<f64> {
-    let mut values = values.to_vec();
-    values.sort_by(f64::total_cmp);
-    values
-}
-
-fn rounded(value: f64) -> String {
-    match value.abs() {
-        ..1.0 => format!("{value:.2}"),
-        ..20.0 => format!("{value:.1}"),
-        _ => format!("{value:.0}"),
-    }
+fn target(results: &Results, line: Line) -> Option<String> {
+    let ours = results.sample(line, Source::Front(results.mode.apilane()))?;
+    let is_met = results.allowance(line).map(|allowed| ours.median() <= allowed);
+    let outcome = is_met.map_or("no peer ran", verdict);
+    Some(match line.target(results.mode)? {
+        Target::Ratio(ratio) => format!("{ratio}×: {outcome}"),
+        Target::Under(limit) => format!("under {limit}: {outcome}"),
+    })
 }

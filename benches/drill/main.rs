@@ -43,12 +43,13 @@ struct Options {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
+    common::prepare().await;
     let options = Options::parse();
     let witness = common::find_program("apilane-witness")
         .expect("apilane-witness is not on PATH: run benches/install");
     real::enter_private_network();
-    common::allow_many_open_files();
     let fronts = Front::installed(&options.fronts);
+    println!("{}", Front::versions(&fronts).join(", "));
     fs::create_dir_all(LOGS).unwrap();
     eprintln!("starting etcd and three apiservers; each run's logs go to {LOGS}");
     let mut cluster = Cluster::start(&[]).await;
@@ -69,7 +70,7 @@ async fn main() {
 /// With a new front and a new witness, so that no run carries over into the next.
 async fn drill(cluster: &mut Cluster, witness: &Path, front: Front, fault: Fault) -> Run {
     let log = |of| Path::new(LOGS).join(format!("{}-{front}-{of}.log", common::name_of(fault)));
-    let running = front.start(&cluster.node_dir(0), APISERVERS).await;
+    let running = front.start(&cluster.node_dir(0), APISERVERS, &[]).await;
     let client = cluster.client(running.address());
     wait::until(&format!("{front} serves"), async || {
         let answer = client.reconnected().get("/api").await;

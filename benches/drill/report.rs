@@ -1,7 +1,7 @@
 //! The drill's tables: each run, then each front over all faults.
 
 use crate::common::front::Front;
-use crate::common::markdown::print_table;
+use crate::common::markdown::table;
 use crate::common::name_of;
 use crate::fault::Fault;
 use crate::witness::Tally;
@@ -29,7 +29,7 @@ pub fn print(fronts: &[Front], runs: &[Run]) {
         let label = format!("{}, {}", name_of(run.fault), run.front);
         row(label, |column| column.show((column.read)(&run.tally)))
     });
-    print_table(&header("Fault and front"), &each_run.collect::<Vec<_>>());
+    print!("{}", table(&header("Fault and front"), &each_run.collect::<Vec<_>>()));
 
     println!(
         "\nOver all faults. The two times leave out `etcd` and `outage`, where waiting is right."
@@ -38,7 +38,7 @@ pub fn print(fronts: &[Front], runs: &[Run]) {
         let own = runs.iter().filter(|run| run.front == front);
         row(front.to_string(), |column| column.overall(own.clone()))
     });
-    print_table(&header("Front"), &each_front.collect::<Vec<_>>());
+    print!("{}", table(&header("Front"), &each_front.collect::<Vec<_>>()));
 }
 
 const COLUMNS: [Column; 10] = [

@@ -1,69 +1,65 @@
-//! The latency that a front adds to a direct connection.
+//! The latency that a front adds to a direct connection, at half load.
 //!
-//! The loop is open: requests leave on a schedule and are timed from when they were due, so a
-//! stall counts against every request that it delays.
+//! Every front gets the same rate: half of what the slowest of them sustains with 64 requests at a
+//! time. Each runs alone, since one front's health checks would show in another's p99.
 
-use std::thread;
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
 
 use apilane_kit::Error;
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
 
-use super::{Figure, Subject};
-use crate::client::Connection;
-use crate::payload::OBJECT;
+use super::requests::PARALLEL;
+use super::{Contest, must};
+use crate::common::client::User;
+use crate::common::front::Front;
+use crate::common::pace::open_loop;
+use crate::common::payload::OBJECT;
+use crate::common::sample::Sample;
+use crate::line::Line;
 
-const GAP: Duration = Duration::from_micros(500);
-/// The two paths take turns, so that both meet the same noise.
-const TURNS: u32 = 5;
-const REQUESTS_A_TURN: u32 = 400;
+const CONNECTIONS: usize = 4;
+const WARM_UP_SECONDS: f64 = 0.2;
+/// Holds several health checks of every front.
+const SECONDS: f64 = 2.0;
+/// So that a hundred lie beyond the p99.
+const FEWEST_REQUESTS: usize = 10_000;
 
-pub async fn measure(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let user = &subject.rig.certificate;
-    let direct = user.connect(subject.rig.origin.backends[0]).await?;
-    let fronted = user.connect(subject.address).await?;
-    turn(&fronted).await?;
-
-    let (mut without, mut with) = (Vec::new(), Vec::new());
-    for _ in 0..TURNS {
-        without.extend(turn(&direct).await?);
-        with.extend(turn(&fronted).await?);
-    }
-    without.sort();
-    with.sort();
-    let added = |percent| percentile_micros(&with, percent) - percentile_micros(&without, percent);
-    Ok(vec![
-        Figure::new("Added latency, median (µs)", added(50)),
-        Figure::new("Added latency, p99 (µs)", added(99)),
-    ])
-}
-
-async fn turn(connection: &Connection) -> Result<Vec<Duration>, Error> {
-    let mut schedule = schedule();
-    let mut requests = JoinSet::new();
-    while let Some(due) = schedule.recv().await {
-        let connection = connection.clone();
-        requests.spawn(async move { connection.get(&OBJECT).await.map(|()| due.elapsed()) });
-    }
-    requests.join_all().await.into_iter().collect()
-}
-
-/// Yields each request's time when it comes. A thread keeps it, since tokio's timers are no finer
-/// than a millisecond.
-fn schedule() -> mpsc::UnboundedReceiver<Instant> {
-    let (sender, receiver) = mpsc::unbounded_channel();
-    thread::spawn(move || {
-        let start = Instant::now();
-        (1..=REQUESTS_A_TURN).try_for_each(|index| {
-            let due = start + GAP * index;
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-            sender.send(due)
+pub async fn measure(contest: &mut Contest<'_>) {
+    let rate = half_load(contest).await;
+    let user = &contest.rig.certificate;
+    let direct = must(Front::Direct, latencies(user, contest.rig.origin.backends[0], rate)).await;
+    contest.results.record(Front::Direct, Line::HalfLoad, rate);
+    contest.results.record(Front::Direct, Line::MedianLatency, direct.median());
+    contest.results.record(Front::Direct, Line::TailLatency, direct.p99());
+    contest
+        .one_by_one(async |front, _| {
+            let fronted = latencies(user, front.address, rate).await?;
+            Ok(vec![
+                (Line::MedianLatency, fronted.median() - direct.median()),
+                (Line::TailLatency, fronted.p99() - direct.p99()),
+            ])
         })
-    });
-    receiver
+        .await;
 }
 
-fn percentile_micros(sorted: &[Duration], percent: usize) -> f64 {
-    sorted[sorted.len() * percent / 100].as_secs_f64() * 1e6
+async fn half_load(contest: &mut Contest<'_>) -> f64 {
+    if let Some(rate) = contest.half_load {
+        return rate;
+    }
+    let mut slowest = f64::INFINITY;
+    for &front in &contest.fronts {
+        let mounted = contest.rig.mount(front).await;
+        let rate = PARALLEL.throughput(&contest.rig.certificate, mounted.address);
+        slowest = slowest.min(must(front, rate).await);
+    }
+    *contest.half_load.insert(slowest / 2.0)
+}
+
+async fn latencies(user: &User, address: SocketAddr, rate: f64) -> Result<Sample, Error> {
+    let connections = user.connect_many(address, CONNECTIONS).await?;
+    let get = |index: usize| {
+        let connection = connections[index % CONNECTIONS].clone();
+        async move { connection.get(&OBJECT).await }
+    };
+    open_loop(rate, (rate * WARM_UP_SECONDS) as usize, get).await?;
+    open_loop(rate, FEWEST_REQUESTS.max((rate * SECONDS) as usize), get).await
 }

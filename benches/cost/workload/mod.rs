@@ -1,68 +1,105 @@
 //! The loads that a front is measured under. Each yields one or more lines of the report.
 
 mod connections;
+mod creates;
 mod latency;
+mod lease;
 mod requests;
 pub mod rest;
 mod watches;
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use apilane_kit::Error;
+use apilane_kit::{Error, wait};
 use clap::ValueEnum;
 
-use crate::meter::Meter;
-use crate::rig::Rig;
+use crate::common::front::{Front, Mode};
+use crate::common::payload::Format;
+use crate::common::rig::{Mounted, Rig};
+use crate::line::Line;
+use crate::results::Results;
 
-#[derive(Clone, Copy, ValueEnum)]
+/// A front's turn takes seconds, so one that takes this long has hung.
+const TURN_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Workload {
+    /// No traffic, with and without --supervise.
+    Rest,
     /// 2 KiB GETs, one at a time.
     Serial,
     /// 2 KiB GETs, 64 at a time.
     Parallel,
     /// 1 MiB lists.
     List,
-    /// 4,000 watches, idle and then busy.
+    /// 400 creates a second.
+    Create,
+    /// 4,000 JSON watches, idle and then busy.
     Watches,
+    /// The same in protobuf.
+    Protobuf,
     /// 1,000 idle connections.
     Connections,
-    /// 2,000 GETs a second, in an open loop.
+    /// GETs at half load, in an open loop.
     Latency,
+    /// Lease renewals while others pull 100 MiB lists.
+    Lease,
 }
 
-impl Workload {
-    /// Fails if any request does.
-    pub async fn run(self, subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-        match self {
-            Self::Serial => requests::serial(subject).await,
-            Self::Parallel => requests::parallel(subject).await,
-            Self::List => requests::list(subject).await,
-            Self::Watches => watches::measure(subject).await,
-            Self::Connections => connections::measure(subject).await,
-            Self::Latency => latency::measure(subject).await,
+/// The fronts of one mode, measured seconds apart, since a machine's speed drifts.
+pub struct Contest<'a> {
+    pub fronts: Vec<Front>,
+    pub results: Results,
+    rig: &'a Rig,
+    /// The share of a core that each uses with no traffic.
+    resting_loads: BTreeMap<Front, f64>,
+    /// In requests a second. Found once, so that every repeat has the same.
+    half_load: Option<f64>,
+}
+
+impl<'a> Contest<'a> {
+    /// `None` if none of `fronts` is of this mode.
+    pub fn new(rig: &'a Rig, mode: Mode, fronts: &[Front], half_load: Option<f64>) -> Option<Self> {
+        let mut fronts = fronts.to_vec();
+        fronts.retain(|front| front.mode() == Some(mode));
+        let (results, resting_loads) = (Results::new(mode), BTreeMap::new());
+        (!fronts.is_empty()).then_some(Self { fronts, results, rig, resting_loads, half_load })
+    }
+
+    /// Panics if any request fails.
+    pub async fn run(&mut self, workload: Workload) {
+        match workload {
+            Workload::Rest => unreachable!("all modes rest together"),
+            Workload::Serial => requests::SERIAL.measure(self).await,
+            Workload::Parallel => requests::PARALLEL.measure(self).await,
+            Workload::List => requests::LISTS.measure(self).await,
+            Workload::Create => creates::measure(self).await,
+            Workload::Watches => watches::measure(self, Format::Json).await,
+            Workload::Protobuf => watches::measure(self, Format::Protobuf).await,
+            Workload::Connections => connections::measure(self).await,
+            Workload::Latency => latency::measure(self).await,
+            Workload::Lease => lease::measure(self).await,
+        }
+    }
+
+    /// Has `measure` take each front alone. It gets a new process, so that no workload inherits
+    /// the heap or the connections of another, and that front's resting load.
+    async fn one_by_one(
+        &mut self,
+        measure: impl AsyncFn(&Mounted, f64) -> Result<Vec<(Line, f64)>, Error>,
+    ) {
+        for &front in &self.fronts {
+            let mounted = self.rig.mount(front).await;
+            for (line, value) in must(front, measure(&mounted, self.resting_loads[&front])).await {
+                self.results.record(front, line, value);
+            }
         }
     }
 }
 
-/// The front being measured.
-pub struct Subject<'a> {
-    pub rig: &'a Rig,
-    pub address: SocketAddr,
-    pub meter: &'a Meter,
-    /// The share of a core that it uses with no traffic.
-    pub resting_load: f64,
-    pub sees_requests: bool,
-}
-
-/// Lower is better.
-pub struct Figure {
-    pub line: String,
-    pub value: f64,
-}
-
-impl Figure {
-    fn new(line: impl Into<String>, value: f64) -> Self {
-        let line = line.into();
-        Self { line, value }
-    }
+/// One failed request fails the run.
+async fn must<T>(front: Front, work: impl Future<Output = Result<T, Error>>) -> T {
+    let outcome = wait::within(&format!("the load through {front}"), TURN_LIMIT, work).await;
+    outcome.unwrap_or_else(|error| panic!("a request through {front} failed: {error}"))
 }

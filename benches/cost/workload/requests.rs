@@ -1,63 +1,92 @@
-//! CPU per request, in a closed loop.
+//! CPU per request, in a closed loop. The fronts all run, and take the load in short turns, so that
+//! each meets the same moods of the machine.
 
+use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use apilane_kit::Error;
 use tokio::task::JoinSet;
 
-use super::{Figure, Subject};
-use crate::client::{Connection, User};
-use crate::payload::{Document, LIST, OBJECT};
+use super::{Contest, must};
+use crate::common::client::{Connection, User};
+use crate::common::meter::Usage;
+use crate::common::payload::{Document, LIST, OBJECT};
+use crate::common::rig::Mounted;
+use crate::floor;
+use crate::line::{Credential, Line};
 
+const TURNS: usize = 6;
+const TURN: Duration = Duration::from_millis(70);
 /// Lets the front open its upstream connections and grow its buffers.
-const WARM_UP: Duration = Duration::from_millis(150);
-const WINDOW: Duration = Duration::from_millis(600);
+const WARM_UP: Duration = Duration::from_millis(100);
 
-pub async fn serial(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let load = Load { document: &OBJECT, connections: 1, streams_each: 1 };
-    for_both_users(subject, "CPU per 2 KiB GET, one at a time", load).await
-}
+pub static SERIAL: Load =
+    Load { line: Line::Serial, document: &OBJECT, connections: 1, streams_each: 1 };
+pub static PARALLEL: Load =
+    Load { line: Line::Parallel, document: &OBJECT, connections: 4, streams_each: 16 };
+pub static LISTS: Load =
+    Load { line: Line::List, document: &LIST, connections: 2, streams_each: 2 };
 
-pub async fn parallel(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let load = Load { document: &OBJECT, connections: 4, streams_each: 16 };
-    for_both_users(subject, "CPU per 2 KiB GET, 64 at a time", load).await
-}
-
-pub async fn list(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let load = Load { document: &LIST, connections: 2, streams_each: 2 };
-    let cost = load.cost(subject, &subject.rig.certificate).await?;
-    Ok(vec![Figure::new("CPU per 1 MiB list (µs)", cost)])
-}
-
-async fn for_both_users(
-    subject: &Subject<'_>,
-    line: &str,
-    load: Load,
-) -> Result<Vec<Figure>, Error> {
-    let mut figures = Vec::new();
-    for (name, user) in [("certificate", &subject.rig.certificate), ("token", &subject.rig.token)] {
-        let cost = load.cost(subject, user).await?;
-        figures.push(Figure::new(format!("{line}, {name} (µs)"), cost));
-    }
-    Ok(figures)
-}
-
-struct Load {
-    document: &'static Document,
+pub struct Load {
+    line: fn(Credential) -> Line,
+    document: &'static LazyLock<Document>,
     connections: usize,
     streams_each: usize,
 }
 
 impl Load {
-    async fn cost(&self, subject: &Subject<'_>, user: &User) -> Result<f64, Error> {
-        let mut connections = Vec::new();
-        for _ in 0..self.connections {
-            connections.push(user.connect(subject.address).await?);
+    pub async fn measure(&self, contest: &mut Contest<'_>) {
+        let rig = contest.rig;
+        let mut fronts = Vec::new();
+        for &front in &contest.fronts {
+            fronts.push(rig.mount(front).await);
         }
+        for (credential, user) in
+            [(Credential::Certificate, &rig.certificate), (Credential::Token, &rig.token)]
+        {
+            let line = (self.line)(credential);
+            for Runner { front: Mounted { front, .. }, usage, requests, .. } in
+                self.race(&fronts, user).await
+            {
+                let cost = usage.micros_beyond(contest.resting_loads[front]) / f64::from(requests);
+                contest.results.record(*front, line, cost);
+            }
+            let batch = self.connections * self.streams_each;
+            let floor = floor::measure(contest.results.mode, self.document.body.len(), batch);
+            contest.results.record_floor(line, floor.expect("the floor's sockets work"));
+        }
+    }
+
+    /// In requests a second.
+    pub async fn throughput(&self, user: &User, address: SocketAddr) -> Result<f64, Error> {
+        let connections = self.warm(user, address).await?;
+        let start = Instant::now();
+        let requests = self.drive(&connections, TURN * TURNS as u32).await?;
+        Ok(f64::from(requests) / start.elapsed().as_secs_f64())
+    }
+
+    async fn race<'a>(&self, fronts: &'a [Mounted], user: &User) -> Vec<Runner<'a>> {
+        let mut runners = Vec::new();
+        for front in fronts {
+            let connections = must(front.front, self.warm(user, front.address)).await;
+            runners.push(Runner { front, connections, usage: Usage::default(), requests: 0 });
+        }
+        for _ in 0..TURNS {
+            for runner in &mut runners {
+                let stopwatch = runner.front.meter.stopwatch();
+                let turn = self.drive(&runner.connections, TURN);
+                runner.requests += must(runner.front.front, turn).await;
+                runner.usage += stopwatch.read();
+            }
+        }
+        runners
+    }
+
+    async fn warm(&self, user: &User, address: SocketAddr) -> Result<Vec<Connection>, Error> {
+        let connections = user.connect_many(address, self.connections).await?;
         self.drive(&connections, WARM_UP).await?;
-        let stopwatch = subject.meter.stopwatch();
-        let requests = self.drive(&connections, WINDOW).await?;
-        Ok(stopwatch.micros_beyond(subject.resting_load) / f64::from(requests))
+        Ok(connections)
     }
 
     /// Returns how many requests it made.
@@ -71,6 +100,13 @@ impl Load {
         }
         streams.join_all().await.into_iter().sum()
     }
+}
+
+struct Runner<'a> {
+    front: &'a Mounted,
+    connections: Vec<Connection>,
+    usage: Usage,
+    requests: u32,
 }
 
 async fn repeat(connection: Connection, document: &Document, end: Instant) -> Result<u32, Error> {

@@ -1,70 +1,43 @@
 //! Memory per idle watch, and CPU per event when one change reaches them all.
 
-use apilane_kit::Error;
-use tokio::task::JoinSet;
+use super::Contest;
+use crate::common::front::Mode;
+use crate::common::payload::{Format, OBJECT_BYTES};
+use crate::common::watches::{WATCHES_A_CONNECTION, Watches};
+use crate::floor;
+use crate::line::Line;
 
-use super::{Figure, Subject};
-use crate::client::{Body, Connection};
-use crate::payload::{OBJECT, modified_event};
+const WATCHES: usize = 4000;
+const CHANGES: usize = 8;
 
-const CONNECTIONS: u32 = 80;
-const WATCHES_EACH: u32 = 50;
-const WATCHES: u32 = CONNECTIONS * WATCHES_EACH;
-const CHANGES: u32 = 8;
-
-pub async fn measure(subject: &Subject<'_>) -> Result<Vec<Figure>, Error> {
-    let mut connections = Vec::new();
-    for _ in 0..CONNECTIONS {
-        let connection = subject.rig.certificate.connect(subject.address).await?;
-        connection.get(&OBJECT).await?;
-        connections.push(connection);
+pub async fn measure(contest: &mut Contest<'_>, format: Format) {
+    let (rig, mode) = (contest.rig, contest.results.mode);
+    // A front that passes TLS through can tell neither the formats nor the watches apart.
+    if mode == Mode::Tcp && format == Format::Protobuf {
+        return;
     }
+    contest
+        .one_by_one(async |front, resting_load| {
+            let count = WATCHES / WATCHES_A_CONNECTION;
+            let connections = rig.certificate.connect_many(front.address, count).await?;
+            let before = front.meter.resident_kib();
+            let memory_each = || (front.meter.resident_kib() - before) / WATCHES as f64;
+            let mut watches = Watches::open(&rig.origin.feed, &connections, format).await?;
+            let idle = memory_each();
 
-    let before = subject.meter.resident_kib();
-    let memory_each = || (subject.meter.resident_kib() - before) / f64::from(WATCHES);
-    let version = subject.rig.origin.feed.version();
-    let mut watches = Vec::new();
-    for connection in &connections {
-        watches.extend(open_watches(connection, version).await?);
-    }
-    let idle = memory_each();
+            // The first burst pays for buffers that later ones reuse.
+            watches.change(1).await?;
+            let stopwatch = front.meter.stopwatch();
+            let events = watches.change(CHANGES).await?;
+            let cpu = stopwatch.read().micros_beyond(resting_load) / events;
 
-    // The first burst pays for buffers that later ones reuse.
-    change(subject, &mut watches).await?;
-    let stopwatch = subject.meter.stopwatch();
-    for _ in 0..CHANGES {
-        change(subject, &mut watches).await?;
-    }
-    let cpu = stopwatch.micros_beyond(subject.resting_load) / f64::from(CHANGES * WATCHES);
-
-    let mut figures = vec![Figure::new("CPU per 2 KiB watch event, JSON (µs)", cpu)];
-    if subject.sees_requests {
-        figures.push(Figure::new("Memory per idle watch (KiB)", idle));
-        figures.push(Figure::new("Memory per watch after bursts of events (KiB)", memory_each()));
-    }
-    Ok(figures)
-}
-
-/// All at once, as a component starts its informers. Each starts one event back and reads that
-/// event, because nginx may hold a response's head until some of its body comes.
-async fn open_watches(connection: &Connection, version: u64) -> Result<Vec<Body>, Error> {
-    let mut opening = JoinSet::new();
-    for _ in 0..WATCHES_EACH {
-        let connection = connection.clone();
-        opening.spawn(async move {
-            let mut watch = connection.watch(version - 1).await?;
-            watch.expect(&modified_event(version)).await?;
-            Ok(watch)
-        });
-    }
-    opening.join_all().await.into_iter().collect()
-}
-
-/// Returns once every watch has had the event.
-async fn change(subject: &Subject<'_>, watches: &mut [Body]) -> Result<(), Error> {
-    let event = subject.rig.origin.feed.publish();
-    for watch in watches {
-        watch.expect(&event).await?;
-    }
-    Ok(())
+            let mut figures = vec![(Line::Event(format), cpu)];
+            if mode == Mode::Http && format == Format::Json {
+                figures.extend([(Line::IdleWatch, idle), (Line::BusyWatch, memory_each())]);
+            }
+            Ok(figures)
+        })
+        .await;
+    let floor = floor::measure(mode, OBJECT_BYTES, WATCHES_A_CONNECTION);
+    contest.results.record_floor(Line::Event(format), floor.expect("the floor's sockets work"));
 }

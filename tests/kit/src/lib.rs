@@ -6,7 +6,7 @@
 pub mod client;
 pub mod pki;
 pub mod process;
-mod protobuf;
+pub mod protobuf;
 pub mod proxy;
 pub mod real;
 pub mod standin;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 const MAGIC: &[u8] = b"k8s\0";
 
 /// With its length prefix.
-pub(crate) fn encode_event(kind: &str, object: &Value) -> Vec<u8> {
+pub fn encode_event(kind: &str, object: &Value) -> Vec<u8> {
     let text = |value: &Value| value.as_str().unwrap_or_default().as_bytes().to_vec();
     let (type_name, raw) = if kind == "ERROR" {
         let mut status = [field(1, b""), field(2, b"Failure")].concat();

@@ -46,7 +46,7 @@ pub fn acceptor(pki: &Pki) -> TlsAcceptor {
 }
 
 /// The cipher that Go picks on a processor with AES instructions.
-fn crypto() -> Arc<CryptoProvider> {
+pub fn crypto() -> Arc<CryptoProvider> {
     let mut provider = Arc::unwrap_or_clone(pki::crypto());
     provider.cipher_suites = vec![TLS13_AES_128_GCM_SHA256];
     Arc::new(provider)

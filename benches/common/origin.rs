@@ -2,7 +2,6 @@
 //! proxy does.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::{fs, future, thread};
@@ -10,9 +9,9 @@ use std::{fs, future, thread};
 use apilane_kit::Error;
 use apilane_kit::pki::Pki;
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{Request, Response, StatusCode};
-use http_body_util::{Either, Full};
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -22,15 +21,16 @@ use serde_json::json;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
-use crate::feed::{Events, Feed};
-use crate::payload::{self, COLLECTION, LIST, OBJECT};
-use crate::tls;
+use super::feed::{Chunks, Feed};
+use super::payload::{self, COLLECTION, Format, LEASE, LIST, OBJECT};
+use super::tls;
 
 const VERSION: &str = r#"{"major":"1","minor":"34","gitVersion":"v1.34.3"}"#;
 const API_SERVICES: &str = r#"{"kind":"APIServiceList","items":[{"spec":{"version":"v1"}}]}"#;
 const AUTHENTICATION: &str =
     "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
-const STREAMS_PER_CONNECTION: u32 = 100;
+const ENDPOINT_SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const STREAMS_PER_CONNECTION: u32 = 100;
 
 pub struct Origin {
     pub backends: [SocketAddr; 3],
@@ -46,6 +46,7 @@ impl Origin {
         let server = Arc::new(Server {
             tls: tls::acceptor(pki),
             authentication: authentication_config_map(pki),
+            endpoint_slices: endpoint_slices(backends),
             feed: feed.clone(),
         });
         thread::spawn(move || run(server, listeners));
@@ -56,10 +57,11 @@ impl Origin {
 struct Server {
     tls: TlsAcceptor,
     authentication: Bytes,
+    endpoint_slices: Bytes,
     feed: Arc<Feed>,
 }
 
-type Answer = Response<Either<Full<Bytes>, Events>>;
+type Answer = Response<Either<Full<Bytes>, Chunks>>;
 
 #[tokio::main(flavor = "current_thread")]
 async fn run(server: Arc<Server>, listeners: [TcpListener; 3]) {
@@ -85,9 +87,7 @@ impl Server {
         let (_, session) = stream.get_ref();
         let is_http2 = session.alpn_protocol() == Some(b"h2");
         let has_certificate = session.peer_certificates().is_some();
-        let service = service_fn(|request| {
-            future::ready(Ok::<_, Infallible>(self.answer(&request, has_certificate)))
-        });
+        let service = service_fn(|request| self.clone().answer(request, has_certificate));
         if is_http2 {
             let mut http2 = http2::Builder::new(TokioExecutor::new());
             http2.max_concurrent_streams(STREAMS_PER_CONNECTION);
@@ -98,19 +98,28 @@ impl Server {
         Ok(())
     }
 
-    fn answer(&self, request: &Request<Incoming>, has_certificate: bool) -> Answer {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        has_certificate: bool,
+    ) -> hyper::Result<Answer> {
         let authenticated = has_certificate || request.headers().contains_key(AUTHORIZATION);
-        match request.uri().path() {
+        Ok(match request.uri().path() {
             "/readyz" => whole(StatusCode::OK, "ok"),
             "/version" => whole(StatusCode::OK, VERSION),
             _ if !authenticated => whole(StatusCode::UNAUTHORIZED, ""),
             path if path == OBJECT.path => whole(StatusCode::OK, OBJECT.body.clone()),
-            COLLECTION => self.list_or_watch(request),
+            path if path == LEASE.path => echo(StatusCode::OK, request).await?,
+            COLLECTION if request.method() == Method::POST => {
+                echo(StatusCode::CREATED, request).await?
+            }
+            COLLECTION => self.list_or_watch(&request),
+            ENDPOINT_SLICES => whole(StatusCode::OK, self.endpoint_slices.clone()),
             AUTHENTICATION => whole(StatusCode::OK, self.authentication.clone()),
             "/apis/apiregistration.k8s.io/v1/apiservices" => whole(StatusCode::OK, API_SERVICES),
-            "/apis/authentication.k8s.io/v1/selfsubjectreviews" => review(request),
+            "/apis/authentication.k8s.io/v1/selfsubjectreviews" => review(&request),
             _ => whole(StatusCode::NOT_FOUND, ""),
-        }
+        })
     }
 
     fn list_or_watch(&self, request: &Request<Incoming>) -> Answer {
@@ -124,13 +133,25 @@ impl Server {
             // An apiserver sends a bookmark 2 s before the end, so a short watch gets one soon.
             let is_short = number("timeoutSeconds").is_some_and(|seconds| seconds <= 5);
             let with_bookmark = is_short && parameter("allowWatchBookmarks").is_some();
-            json_answer(StatusCode::OK, Either::Right(self.feed.watch(version, with_bookmark)))
+            let protobuf = Format::Protobuf.media_type();
+            let format = match request.headers().get(ACCEPT) {
+                Some(accepted) if accepted == protobuf => Format::Protobuf,
+                _ => Format::Json,
+            };
+            let events = self.feed.watch(format, version, with_bookmark);
+            respond(StatusCode::OK, format, Either::Right(events))
+        } else if let Some(copies) = number("copies") {
+            respond(StatusCode::OK, Format::Json, Either::Right(Chunks::repeat(&LIST.body, copies)))
         } else if parameter("limit").is_some() {
             whole(StatusCode::OK, payload::list(self.feed.version(), 1))
         } else {
             whole(StatusCode::OK, LIST.body.clone())
         }
     }
+}
+
+async fn echo(status: StatusCode, request: Request<Incoming>) -> hyper::Result<Answer> {
+    Ok(whole(status, request.into_body().collect().await?.to_bytes()))
 }
 
 fn review(request: &Request<Incoming>) -> Answer {
@@ -172,18 +193,29 @@ fn authentication_config_map(pki: &Pki) -> Bytes {
     config_map.to_string().into()
 }
 
+/// A slice has one port for all of its addresses, so each backend has a slice of its own.
+fn endpoint_slices(backends: [SocketAddr; 3]) -> Bytes {
+    let slices = backends.map(|backend| {
+        json!({
+            "endpoints": [{"addresses": [backend.ip()]}],
+            "ports": [{"name": "https", "port": backend.port()}],
+        })
+    });
+    json!({"kind": "EndpointSliceList", "items": slices}).to_string().into()
+}
+
 fn whole(status: StatusCode, body: impl Into<Bytes>) -> Answer {
-    json_answer(status, Either::Left(Full::new(body.into())))
+    respond(status, Format::Json, Either::Left(Full::new(body.into())))
 }
 
 /// With the headers that an apiserver sends. The audit ID is new each time, so a proxy cannot get
 /// it from its header table.
-fn json_answer(status: StatusCode, body: Either<Full<Bytes>, Events>) -> Answer {
+fn respond(status: StatusCode, format: Format, body: Either<Full<Bytes>, Chunks>) -> Answer {
     Response::builder()
         .status(status)
         .header("audit-id", format!("{:036x}", fastrand::u128(..)))
         .header("cache-control", "no-cache, private")
-        .header(CONTENT_TYPE, "application/json")
+        .header(CONTENT_TYPE, format.media_type())
         .header("x-kubernetes-pf-flowschema-uid", "6f1c2a9e-3b7d-4e58-a0c4-91d2e8b5f37a")
         .header("x-kubernetes-pf-prioritylevel-uid", "c84e0d17-52fa-4b96-8e3d-7a60f9b1c245")
         .body(body)

@@ -1,6 +1,7 @@
 //! What a front has used, as the kernel counts it.
 
 use std::fs;
+use std::ops::AddAssign;
 use std::time::{Duration, Instant};
 
 /// Covers a process and its descendants, so that a front gains nothing by forking workers.
@@ -24,12 +25,32 @@ impl Meter {
     }
 
     pub fn resident_kib(&self) -> f64 {
-        let resident = |&id| status_field(id, "VmRSS:").expect("the front is running");
-        self.family.iter().map(resident).map(f64::from).sum()
+        self.total_kib("VmRSS:")
+    }
+
+    /// The most that was resident since the start, or since [`Self::forget_peak`].
+    pub fn peak_kib(&self) -> f64 {
+        self.total_kib("VmHWM:")
+    }
+
+    pub fn forget_peak(&self) {
+        for id in &self.family {
+            fs::write(format!("/proc/{id}/clear_refs"), "5").expect("the front is running");
+        }
+    }
+
+    pub fn descriptors(&self) -> usize {
+        let open = |id| fs::read_dir(format!("/proc/{id}/fd")).expect("the front is running");
+        self.family.iter().flat_map(open).count()
     }
 
     pub fn stopwatch(&self) -> Stopwatch<'_> {
         Stopwatch { meter: self, cpu: self.cpu(), wall: Instant::now() }
+    }
+
+    fn total_kib(&self, field: &str) -> f64 {
+        let kib = |&id| status_field(id, field).expect("the front is running");
+        self.family.iter().map(kib).map(f64::from).sum()
     }
 
     fn cpu(&self) -> Duration {
@@ -44,17 +65,36 @@ pub struct Stopwatch<'a> {
 }
 
 impl Stopwatch<'_> {
-    /// The share of one core that the front has used.
-    pub fn load(&self) -> f64 {
-        (self.meter.cpu() - self.cpu).div_duration_f64(self.wall.elapsed())
+    pub fn read(&self) -> Usage {
+        Usage { cpu: self.meter.cpu() - self.cpu, wall: self.wall.elapsed() }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub cpu: Duration,
+    pub wall: Duration,
+}
+
+impl Usage {
+    /// As a share of one core.
+    pub fn load(self) -> f64 {
+        self.cpu.div_duration_f64(self.wall)
     }
 
     /// Microseconds of CPU beyond `resting_load`, so that a peer's frequent health checks are not
     /// charged to its requests.
-    pub fn micros_beyond(&self, resting_load: f64) -> f64 {
+    pub fn micros_beyond(self, resting_load: f64) -> f64 {
         let extra_load = self.load() - resting_load;
         assert!(extra_load > 0.0, "the load was lost in the noise: is the machine busy?");
-        extra_load * self.wall.elapsed().as_secs_f64() * 1e6
+        extra_load * self.wall.as_secs_f64() * 1e6
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.cpu += more.cpu;
+        self.wall += more.wall;
     }
 }
 

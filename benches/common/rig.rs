@@ -1,13 +1,15 @@
 //! The origin and its users, and a front set up between them.
 
+use std::net::SocketAddr;
+
 use apilane_kit::pki::Pki;
 use apilane_kit::wait;
 
-use crate::client::User;
-use crate::common::front::{Front, Running};
-use crate::meter::Meter;
-use crate::origin::Origin;
-use crate::payload::OBJECT;
+use super::client::User;
+use super::front::{Front, Running};
+use super::meter::Meter;
+use super::origin::Origin;
+use super::payload::OBJECT;
 
 pub struct Rig {
     pub origin: Origin,
@@ -29,17 +31,24 @@ impl Rig {
 
     /// A new process that has served both users, so that its code is in memory.
     pub async fn mount(&self, front: Front) -> Mounted {
-        let running = front.start(self.pki.dir(), self.origin.backends).await;
+        self.mount_with(front, &[]).await
+    }
+
+    /// `flags` are for apilane.
+    pub async fn mount_with(&self, front: Front, flags: &[&str]) -> Mounted {
+        let running = front.start(self.pki.dir(), self.origin.backends, flags).await;
         for user in [&self.certificate, &self.token] {
             let get = async || user.connect(running.address()).await?.get(&OBJECT).await;
             wait::until(&format!("{front} serves"), async || get().await.is_ok()).await;
         }
         let meter = Meter::new(running.process().expect("a front with a process").id());
-        Mounted { running, meter }
+        Mounted { front, address: running.address(), meter, _running: running }
     }
 }
 
 pub struct Mounted {
-    pub running: Running,
+    pub front: Front,
+    pub address: SocketAddr,
     pub meter: Meter,
+    _running: Running,
 }

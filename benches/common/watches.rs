@@ -1,0 +1,57 @@
+//! Many watches on the origin's one changing object.
+
+use apilane_kit::Error;
+use tokio::task::JoinSet;
+
+use super::client::{Body, Connection};
+use super::feed::Feed;
+use super::payload::Format;
+
+pub const WATCHES_A_CONNECTION: usize = 50;
+
+pub struct Watches<'a> {
+    feed: &'a Feed,
+    format: Format,
+    bodies: Vec<Body>,
+}
+
+impl<'a> Watches<'a> {
+    /// A connection's watches open all at once, as a component starts its informers. Each starts
+    /// one event back and reads that event, because nginx may hold a response's head until some of
+    /// its body comes.
+    pub async fn open(
+        feed: &'a Feed,
+        connections: &[Connection],
+        format: Format,
+    ) -> Result<Self, Error> {
+        let version = feed.version();
+        let event = format.modified_event(version);
+        let mut bodies = Vec::new();
+        for connection in connections {
+            let mut opening = JoinSet::new();
+            for _ in 0..WATCHES_A_CONNECTION {
+                let (connection, event) = (connection.clone(), event.clone());
+                opening.spawn(async move {
+                    let mut body = connection.watch(format, version - 1).await?;
+                    body.expect(&event).await.map(|()| body)
+                });
+            }
+            for body in opening.join_all().await {
+                bodies.push(body?);
+            }
+        }
+        Ok(Self { feed, format, bodies })
+    }
+
+    /// Changes the object `count` times, each once every watch has had the last. Returns how many
+    /// events were delivered.
+    pub async fn change(&mut self, count: usize) -> Result<f64, Error> {
+        for _ in 0..count {
+            let event = self.format.modified_event(self.feed.publish());
+            for body in &mut self.bodies {
+                body.expect(&event).await?;
+            }
+        }
+        Ok((count * self.bodies.len()) as f64)
+    }
+}
