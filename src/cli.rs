@@ -7,6 +7,7 @@ use clap::Parser;
 
 use crate::app;
 use crate::config::{Config, Flags};
+use crate::net::resolver;
 
 /// A node-local load balancer for the Kubernetes API
 #[derive(Parser)]
@@ -20,6 +21,7 @@ enum Command {
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
+    resolver::use_hosts_file_and_dns();
     let outcome = match Command::parse() {
         Command::Run(options) => app::run(options),
         Command::Check(flags) => Config::load(&flags)

@@ -6,5 +6,6 @@ pub mod heap;
 pub mod host;
 pub mod read_ahead;
 pub mod relay;
+pub mod resolver;
 pub mod socket;
 mod splice;
