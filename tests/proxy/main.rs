@@ -29,6 +29,7 @@ mod draining;
 mod hangs;
 mod health;
 mod identity;
+mod monitoring;
 mod outage;
 mod quiet_watches;
 mod replay;

@@ -126,7 +126,7 @@ fn lines(process: &Process, message: &str) -> Vec<Value> {
         .collect()
 }
 
-async fn plain_get(address: SocketAddr, path: &str) -> Result<Response, Error> {
+pub async fn plain_get(address: SocketAddr, path: &str) -> Result<Response, Error> {
     let socket = TokioIo::new(TcpStream::connect(address).await?);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
     tokio::spawn(connection);
