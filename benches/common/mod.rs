@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 mod bare;
+pub mod checks;
 pub mod client;
 pub mod feed;
 pub mod front;

@@ -198,6 +198,14 @@ impl Response {
         })
     }
 
+    /// Turns any status but 2xx into an error.
+    pub fn success(self) -> Result<Self, Error> {
+        if !self.status.is_success() {
+            return Err(format!("{}: {}", self.status, self.text()).into());
+        }
+        Ok(self)
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         Some(self.headers.get(name)?.to_str().unwrap())
     }

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::Command;
 
 use bytes::Bytes;
@@ -21,7 +22,7 @@ pub struct Proxy {
     /// In the order in which they were configured.
     pub listeners: Vec<SocketAddr>,
     pub admin: SocketAddr,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl Proxy {
@@ -31,8 +32,7 @@ impl Proxy {
     /// and so is the one listener, unless `config` or `flags` name listeners.
     pub async fn start(program: impl AsRef<OsStr>, config: &str, flags: &[&str]) -> Self {
         let dir = TempDir::with_prefix("apilane-").unwrap();
-        let file = dir.path().join("apilane.toml");
-        fs::write(&file, format!("{config}\n[log]\nformat = \"json\"\n")).unwrap();
+        let file = write_config(&dir, config);
 
         let mut command = Command::new(program);
         command.args(["run", "--admin", "127.0.0.1:0", "--config"]);
@@ -60,7 +60,12 @@ impl Proxy {
             (listeners.len() == expected).then_some(listeners).zip(admin)
         })
         .await;
-        Self { process, listeners, admin, _dir: dir }
+        Self { process, listeners, admin, dir }
+    }
+
+    /// Replaces the config file, in place. `config` is as for [`Self::start`].
+    pub fn rewrite(&self, config: &str) {
+        write_config(&self.dir, config);
     }
 
     /// The first listener.
@@ -115,6 +120,12 @@ impl Proxy {
         let labels = [("backend", backend.as_str())];
         self.wait_for_metric("apilane_backend_front_proxy_accepted", &labels, 1.0).await;
     }
+}
+
+fn write_config(dir: &TempDir, config: &str) -> PathBuf {
+    let file = dir.path().join("apilane.toml");
+    fs::write(&file, format!("{config}\n[log]\nformat = \"json\"\n")).unwrap();
+    file
 }
 
 fn lines(process: &Process, message: &str) -> Vec<Value> {

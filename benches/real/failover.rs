@@ -1,0 +1,180 @@
+//! Kills the apiserver that serves every watch, while leaders renew on the others.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use apilane_kit::client::Client;
+use apilane_kit::process::Signal;
+use apilane_kit::real::{APISERVERS, Cluster};
+use apilane_kit::watch::Watch;
+use apilane_kit::{Error, wait};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use crate::api::{self, Lease};
+use crate::common::checks::Checks;
+use crate::common::front::{Front, Running};
+use crate::common::markdown::{rounded, table};
+use crate::common::meter::Meter;
+use crate::common::sample::Sample;
+
+const TARGET_SECONDS: f64 = 5.0;
+/// A leader gives up after this long without a renewal.
+const RENEW_DEADLINE_SECONDS: f64 = 10.0;
+const RENEWAL_GAP: Duration = Duration::from_millis(100);
+const WATCHES_A_CLIENT: usize = 100;
+const GIVE_UP: Duration = Duration::from_secs(90);
+
+/// Components, since priority-and-fairness would never refuse an administrator.
+const WATCHER: &str = "system:kube-controller-manager";
+const LEADER: &str = "system:kube-scheduler";
+
+pub async fn measure(
+    cluster: &mut Cluster,
+    count: usize,
+    checks: &mut Checks,
+) -> Result<String, Error> {
+    let admin = cluster.client(APISERVERS[1]);
+    let path = api::config_maps(&admin, "watched").await?;
+    let running = Front::ApilaneHttp.start(&cluster.node_dir(0), APISERVERS, &[]).await;
+    let Running::Apilane(proxy) = &running else { unreachable!() };
+    let meter = Meter::new(proxy.process.id());
+    let leases = leases(cluster, [proxy.address(), APISERVERS[1], APISERVERS[2]]).await?;
+
+    eprintln!("failover: opening {count} watches");
+    let watcher = component(cluster, WATCHER, proxy.address());
+    let watches = open(&watcher, &path, change(&admin, &path).await?, count).await;
+    let (watches, calm) = deliver(watches, &admin, &path, Instant::now()).await?;
+    let victim = APISERVERS[0].to_string();
+    let on_victim = proxy.metric("apilane_backend_watches", &[("backend", &victim)]).await;
+    assert_eq!(on_victim, count as f64, "not every watch is on the apiserver to be killed");
+
+    eprintln!("failover: killing {victim}");
+    let (renewing, stop) = watch::channel(());
+    let leaders = leases.map(|lease| tokio::spawn(lead(lease, stop.clone())));
+    let (before, stopwatch) = (meter.resident_kib(), meter.stopwatch());
+    meter.forget_peak();
+    let killed_at = Instant::now();
+    cluster.apiservers[0].signal(Signal::KILL);
+    // Only a dead apiserver is sure not to deliver the next change itself.
+    cluster.apiservers[0].exited(wait::DEADLINE).await;
+    let (watches, moved) = deliver(watches, &admin, &path, killed_at).await?;
+    let (cpu, peak) = (stopwatch.read().cpu, meter.peak_kib());
+    drop(renewing);
+    // A watch that was given an event twice fails here.
+    deliver(watches, &admin, &path, Instant::now()).await?;
+
+    checks.at_most("Until the last watch had moved (s)", moved.most(), TARGET_SECONDS);
+    let [through, first, second] = leaders;
+    let (through, direct) = (through.await?, [first.await?, second.await?]);
+    let refused = direct.iter().map(|term| term.failures).sum::<u32>();
+    checks.at_most("Renewals that a survivor refused or failed", refused.into(), 0.0);
+    let gap = through.longest_gap.as_secs_f64();
+    checks.at_most(
+        "Longest time without a renewal through apilane (s)",
+        gap,
+        RENEW_DEADLINE_SECONDS,
+    );
+
+    let direct_gap = direct[0].longest_gap.max(direct[1].longest_gap);
+    let figures = [
+        ("One change reaches them all, before the kill (s)", calm.most()),
+        ("From the kill until half have a new change (s)", moved.median()),
+        ("From the kill until all have it (s)", moved.most()),
+        ("apilane's CPU meanwhile (s)", cpu.as_secs_f64()),
+        ("apilane's memory before (MiB)", before / 1024.0),
+        ("apilane's memory at its peak (MiB)", peak / 1024.0),
+        ("Longest time without a renewal on a survivor (s)", direct_gap.as_secs_f64()),
+    ];
+    let rows = figures.map(|(label, value)| vec![label.to_owned(), rounded(value)]);
+    Ok(table(&[&format!("{count} watches fail over"), ""], &rows))
+}
+
+fn component(cluster: &Cluster, user: &str, address: SocketAddr) -> Client {
+    Client::new(address, &cluster.pki).certificate(&cluster.pki.ca.client(user, &[]))
+}
+
+/// One at each address. A scheduler's own role allows it only one lease.
+async fn leases(cluster: &Cluster, addresses: [SocketAddr; 3]) -> Result<[Lease; 3], Error> {
+    let binding = json!({
+        "metadata": {"name": "leaders"},
+        "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+        "subjects": [{"kind": "User", "name": LEADER}],
+    });
+    let bindings = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
+    cluster.client(APISERVERS[0]).post(bindings, &binding).await?.success()?;
+    let lease = async |index: usize| {
+        let leader = component(cluster, LEADER, addresses[index]);
+        let attempt = async || Lease::create(leader.clone()).await.ok();
+        wait::some("the leader may create a lease", wait::DEADLINE, attempt).await
+    };
+    Ok([lease(0).await, lease(1).await, lease(2).await])
+}
+
+/// A client's worth at a time, so that the opening is no stampede itself.
+async fn open(watcher: &Client, path: &str, version: u64, count: usize) -> Vec<Watch> {
+    let path = format!("{path}?watch=true&resourceVersion={version}&timeoutSeconds=600");
+    let mut watches = Vec::new();
+    while watches.len() < count {
+        let (client, mut opening) = (watcher.reconnected(), JoinSet::new());
+        for _ in 0..WATCHES_A_CLIENT.min(count - watches.len()) {
+            let (client, path) = (client.clone(), path.clone());
+            opening.spawn(async move { Watch::open(&client, &path).await });
+        }
+        watches.extend(opening.join_all().await);
+    }
+    watches
+}
+
+/// Returns the change's resourceVersion.
+async fn change(admin: &Client, path: &str) -> Result<u64, Error> {
+    let metadata = api::add_config_map(admin, path).await?;
+    Ok(metadata["resourceVersion"].as_str().unwrap().parse()?)
+}
+
+/// Makes a change, which must be the next event of every watch. Returns the seconds from `start`
+/// until each had it.
+async fn deliver(
+    watches: Vec<Watch>,
+    admin: &Client,
+    path: &str,
+    start: Instant,
+) -> Result<(Vec<Watch>, Sample), Error> {
+    let version = change(admin, path).await?;
+    let waiting = watches.into_iter().map(|mut watch| async move {
+        match watch.next().await? {
+            Some(event) if event.revision == version => Ok((watch, start.elapsed().as_secs_f64())),
+            other => Err(format!("a watch got {other:?} in place of version {version}").into()),
+        }
+    });
+    let arrivals = JoinSet::from_iter(waiting).join_all();
+    let arrivals = wait::within("every watch gets the change", GIVE_UP, arrivals).await;
+    let (watches, seconds): (_, Vec<_>) = arrivals.into_iter().collect::<Result<_, Error>>()?;
+    Ok((watches, seconds.into_iter().collect()))
+}
+
+#[derive(Default)]
+struct Term {
+    failures: u32,
+    longest_gap: Duration,
+}
+
+/// Renews until the sender of `stop` is dropped.
+async fn lead(mut lease: Lease, stop: watch::Receiver<()>) -> Term {
+    let (mut term, mut renewed_at) = (Term::default(), Instant::now());
+    while stop.has_changed().is_ok() {
+        let outcome = wait::within("a renewal", GIVE_UP, lease.renew()).await;
+        term.longest_gap = term.longest_gap.max(renewed_at.elapsed());
+        match outcome {
+            Ok(()) => renewed_at = Instant::now(),
+            Err(error) => {
+                eprintln!("  a renewal failed: {error}");
+                term.failures += 1;
+            }
+        }
+        sleep(RENEWAL_GAP).await;
+    }
+    term
+}

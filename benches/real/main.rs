@@ -1,0 +1,62 @@
+//! `cargo bench --bench real`: apilane's overhead, and a mass failover, with real apiservers.
+//! `docs/performance.md` has the method.
+
+mod api;
+#[path = "../common/mod.rs"]
+mod common;
+mod failover;
+mod overhead;
+
+use std::process::ExitCode;
+
+use apilane_kit::real::{self, Cluster};
+use clap::{Parser, ValueEnum, value_parser};
+
+use crate::common::checks::Checks;
+use crate::common::markdown;
+
+/// Measures apilane in front of three real apiservers, and fails on a miss.
+#[derive(Parser)]
+struct Options {
+    #[arg(long, value_delimiter = ',', default_value = "overhead,failover")]
+    parts: Vec<Part>,
+    /// How many watches fail over.
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
+    watches: u32,
+    /// Writes the tables into docs/performance.md.
+    #[arg(long, conflicts_with_all = ["parts", "watches"])]
+    publish: bool,
+    /// Set by `cargo bench`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    /// The time of a request, directly and through each mode.
+    Overhead,
+    /// The apiserver that serves every watch is killed.
+    Failover,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    common::prepare().await;
+    let options = Options::parse();
+    real::enter_private_network();
+    eprintln!("starting etcd and three apiservers");
+    let mut cluster = Cluster::start(&[]).await;
+
+    let (mut text, mut checks) = (String::new(), Checks::default());
+    if options.parts.contains(&Part::Overhead) {
+        text += &overhead::measure(&cluster).await.expect("every request succeeds");
+    }
+    // Last, since it leaves an apiserver dead.
+    if options.parts.contains(&Part::Failover) {
+        let failover = failover::measure(&mut cluster, options.watches as usize, &mut checks);
+        text += &failover.await.expect("every watch survives");
+        text += &checks.table();
+    }
+    markdown::present("real", &text, options.publish);
+    checks.exit_code()
+}

@@ -1,0 +1,76 @@
+//! What apilane holds, over all of its processes.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use crate::common::markdown::rounded;
+use crate::stage::{GLANCE, Stage};
+
+/// A vanished client is noticed within 60 s, and the connection that served it closes 45 s later.
+const SETTLING_LIMIT: Duration = Duration::from_secs(150);
+const GLANCES_AT_REST: usize = 20;
+
+#[derive(Clone, Copy)]
+pub struct Holdings {
+    pub descriptors: f64,
+    pub tasks: f64,
+    pub mebibytes: f64,
+}
+
+impl Holdings {
+    pub const HEADER: [&str; 4] = ["", "Descriptors", "Tasks", "Resident memory (MiB)"];
+
+    pub async fn now(stage: &Stage) -> Self {
+        Self {
+            descriptors: stage.meter.descriptors() as f64,
+            tasks: stage.proxy.metric("apilane_tasks", &[]).await,
+            mebibytes: stage.meter.resident_kib() / 1024.0,
+        }
+    }
+
+    /// The least over a few seconds, which leaves out what a probe or a scrape holds for a moment.
+    pub async fn at_rest(stage: &Stage) -> Self {
+        let mut least = Self::now(stage).await;
+        for _ in 0..GLANCES_AT_REST {
+            sleep(GLANCE).await;
+            least = least.combine(Self::now(stage).await, f64::min);
+        }
+        least
+    }
+
+    /// Once descriptors and tasks are back at `start`, or should long have been.
+    pub async fn settled(stage: &Stage, start: Self) -> Self {
+        let (deadline, mut were_back) = (Instant::now() + SETTLING_LIMIT, false);
+        loop {
+            let now = Self::at_rest(stage).await;
+            eprintln!("{:<19} {now}", "settling");
+            // One more look after they are, since memory goes back to the system a little later.
+            if were_back || Instant::now() > deadline {
+                return now;
+            }
+            were_back = now.descriptors <= start.descriptors && now.tasks <= start.tasks;
+        }
+    }
+
+    pub fn combine(self, other: Self, pick: fn(f64, f64) -> f64) -> Self {
+        Self {
+            descriptors: pick(self.descriptors, other.descriptors),
+            tasks: pick(self.tasks, other.tasks),
+            mebibytes: pick(self.mebibytes, other.mebibytes),
+        }
+    }
+
+    pub fn row(self, label: &str) -> Vec<String> {
+        let Self { descriptors, tasks, mebibytes } = self;
+        vec![label.to_owned(), descriptors.to_string(), tasks.to_string(), rounded(mebibytes)]
+    }
+}
+
+impl fmt::Display for Holdings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { descriptors, tasks, mebibytes } = self;
+        write!(out, "{descriptors:>4} descriptors, {tasks:>4} tasks, {mebibytes:.1} MiB")
+    }
+}

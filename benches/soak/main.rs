@@ -1,0 +1,116 @@
+//! `cargo bench --bench soak`: whether apilane gives back what it takes, through a long run of
+//! load, faults, reloads and clients that vanish. `docs/performance.md` has the method.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod holdings;
+mod stage;
+mod traffic;
+mod trouble;
+mod vanish;
+
+use std::process::{self, ExitCode};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+
+use crate::common::checks::Checks;
+use crate::common::markdown::{self, rounded, table};
+use crate::common::meter::Meter;
+use crate::holdings::Holdings;
+use crate::stage::Stage;
+use crate::traffic::Tally;
+use crate::trouble::Trouble;
+
+/// The first lap brings code into memory, so memory is held against what it left.
+const SPARE_MEBIBYTES: f64 = 1.0;
+
+/// Troubles apilane for a long time, and fails unless its descriptors, tasks and memory return.
+#[derive(Parser)]
+struct Options {
+    /// How long the load lasts. Waiting for idle connections to close adds about four more.
+    #[arg(long, default_value_t = 30)]
+    minutes: u16,
+    /// Writes the tables into docs/performance.md.
+    #[arg(long)]
+    publish: bool,
+    /// Set by `cargo bench`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    common::prepare().await;
+    let options = Options::parse();
+    let mut soak = Soak { stage: Stage::start().await, tally: Arc::default(), laps: 0, most: None };
+    let everything = Meter::new(process::id());
+    let stopwatch = everything.stopwatch();
+
+    let start = Holdings::at_rest(&soak.stage).await;
+    let first_lap = soak.run_for(Duration::ZERO).await;
+    let warm = Holdings::settled(&soak.stage, start).await;
+    soak.run_for(Duration::from_mins(options.minutes.into()).saturating_sub(first_lap)).await;
+    let end = Holdings::settled(&soak.stage, start).await;
+
+    let mut checks = Checks::default();
+    checks.at_most(
+        "Descriptors at the end, less the start",
+        end.descriptors - start.descriptors,
+        0.0,
+    );
+    checks.at_most("Tasks at the end, less the start", end.tasks - start.tasks, 0.0);
+    let growth = end.mebibytes - warm.mebibytes;
+    checks.at_most("Memory at the end, less after the first lap (MiB)", growth, SPARE_MEBIBYTES);
+    // A new worker would hide any leak.
+    let restarts = soak.stage.proxy.metric("apilane_worker_restarts_total", &[]).await;
+    checks.at_most("Workers restarted", restarts, 0.0);
+    soak.tally.check(&mut checks);
+
+    let rows = [
+        start.row("At the start"),
+        warm.row("After the first lap"),
+        soak.most.unwrap_or(end).row("The most under load"),
+        end.row("At the end"),
+    ];
+    let text = format!(
+        "{} laps in {} minutes, with {}. All of it took {}% of a core.\n{}{}",
+        soak.laps,
+        stopwatch.read().wall.as_secs() / 60,
+        soak.tally,
+        rounded(stopwatch.read().load() * 100.0),
+        table(&Holdings::HEADER, &rows),
+        checks.table(),
+    );
+    markdown::present("soak", &text, options.publish);
+    checks.exit_code()
+}
+
+struct Soak {
+    stage: Stage,
+    tally: Arc<Tally>,
+    laps: usize,
+    most: Option<Holdings>,
+}
+
+impl Soak {
+    /// Whole laps of every trouble, at least one, under load. Returns how long they took.
+    async fn run_for(&mut self, duration: Duration) -> Duration {
+        let (start, mut traffic) = (Instant::now(), traffic::start(&self.stage, &self.tally));
+        loop {
+            for &trouble in Trouble::value_variants() {
+                trouble.inflict(&mut self.stage).await;
+                let now = Holdings::now(&self.stage).await;
+                eprintln!("lap {}, {:<12} {now}", self.laps + 1, common::name_of(trouble));
+                self.most = Some(self.most.map_or(now, |most| most.combine(now, f64::max)));
+            }
+            self.laps += 1;
+            assert!(traffic.try_join_next().is_none(), "a client has stopped");
+            if start.elapsed() >= duration {
+                traffic.shutdown().await;
+                return start.elapsed();
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The light, steady load: readers, writers, informers and passers-by, in each mode.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use apilane_kit::Error;
+use apilane_kit::client::{Client, Protocol, Response, request};
+use apilane_kit::standin::Store;
+use clap::ValueEnum;
+use http::Method;
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::common::checks::Checks;
+use crate::common::front::Mode;
+use crate::stage::Stage;
+
+pub const PODS: &str = "/api/v1/namespaces/default/pods";
+const POD: &str = "/api/v1/namespaces/default/pods/counter";
+const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/leader";
+
+const INFORMERS: usize = 20;
+const READ_GAP: Duration = Duration::from_millis(50);
+/// Between changes, between writes, between passers-by, and before an informer lists again.
+const GAP: Duration = Duration::from_millis(400);
+const REQUEST_LIMIT: Duration = Duration::from_secs(10);
+
+/// A fault may cost a write in flight, and in `tcp` mode whatever its connection carried. It may
+/// never cost a read in `http` mode, or put a watch out of step.
+#[derive(Default)]
+pub struct Tally {
+    requests: AtomicU32,
+    events: AtomicU32,
+    failed_http_reads: AtomicU32,
+    other_failures: AtomicU32,
+    events_out_of_step: AtomicU32,
+}
+
+impl Tally {
+    pub fn check(&self, checks: &mut Checks) {
+        let count = |counter: &AtomicU32| f64::from(counter.load(Relaxed));
+        assert!(count(&self.events) > 0.0, "no informer ever got an event");
+        checks.at_most("Reads that failed in `http` mode", count(&self.failed_http_reads), 0.0);
+        checks.at_most("Events missed or repeated", count(&self.events_out_of_step), 0.0);
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let [requests, failures, events] =
+            [&self.requests, &self.other_failures, &self.events].map(|count| count.load(Relaxed));
+        write!(out, "{events} watch events and {requests} requests, of which the faults cost ")?;
+        write!(out, "{failures} writes or `tcp` reads")
+    }
+}
+
+/// Runs until the set is shut down.
+pub fn start(stage: &Stage, tally: &Arc<Tally>) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    count(&stage.store, 0);
+    tasks.spawn(keep_counting(stage.store.clone()));
+    for &mode in Mode::value_variants() {
+        let caller = |client| Caller { client, mode, tally: tally.clone() };
+        let component = stage.client(mode);
+        tasks.spawn(caller(component.clone()).read());
+        tasks.spawn(caller(component.clone()).write());
+        for _ in 0..INFORMERS {
+            tasks.spawn(caller(component.clone()).inform());
+        }
+        tasks.spawn(caller(stage.client(mode)).pass_by());
+        tasks.spawn(caller(stage.client(mode).protocol(Protocol::Http1)).pass_by());
+    }
+    tasks
+}
+
+/// Each change numbers itself, so that a watch can tell a gap.
+fn count(store: &Store, number: u64) {
+    let padding = "x".repeat(2000);
+    store
+        .write("pods", json!({"metadata": {"name": "counter"}, "number": number, "data": padding}));
+}
+
+async fn keep_counting(store: Store) {
+    for number in 1.. {
+        sleep(GAP).await;
+        count(&store, number);
+    }
+}
+
+struct Caller {
+    client: Client,
+    mode: Mode,
+    tally: Arc<Tally>,
+}
+
+impl Caller {
+    async fn read(self) {
+        loop {
+            self.get(&self.client, POD).await;
+            sleep(READ_GAP).await;
+        }
+    }
+
+    async fn pass_by(self) {
+        loop {
+            self.get(&self.client.reconnected(), POD).await;
+            sleep(GAP).await;
+        }
+    }
+
+    async fn write(self) {
+        let lease = json!({"metadata": {"name": "leader"}});
+        loop {
+            if self.call(self.client.put(LEASE, &lease)).await.is_err() {
+                self.tally.other_failures.fetch_add(1, Relaxed);
+            }
+            sleep(GAP).await;
+        }
+    }
+
+    async fn inform(self) {
+        loop {
+            if let Some(list) = self.get(&self.client, PODS).await {
+                // However a watch ends, an informer lists again.
+                let _ = self.follow(&list.json()).await;
+            }
+            sleep(GAP).await;
+        }
+    }
+
+    async fn follow(&self, list: &Value) -> Result<(), Error> {
+        let version = list["metadata"]["resourceVersion"].as_str().unwrap();
+        let path = format!("{PODS}?watch=true&resourceVersion={version}");
+        let mut body = self.client.open(request(Method::GET, &path, "")).await?.into_body();
+        let (mut last, mut unread) = (list["items"][0]["number"].as_u64().unwrap(), Vec::new());
+        while let Some(frame) = body.frame().await {
+            unread.extend(frame?.into_data().unwrap_or_default());
+            while let Some(end) = memchr::memchr(b'\n', &unread) {
+                let event: Value = serde_json::from_slice(unread.drain(..=end).as_slice())?;
+                let number = event["object"]["number"].as_u64().ok_or("the watch was refused")?;
+                self.tally.events.fetch_add(1, Relaxed);
+                self.tally.events_out_of_step.fetch_add((number != last + 1).into(), Relaxed);
+                last = number;
+            }
+        }
+        Ok(())
+    }
+
+    async fn get(&self, client: &Client, path: &str) -> Option<Response> {
+        let answer = self.call(client.get(path)).await;
+        match (&answer, self.mode) {
+            (Ok(_), _) => {}
+            (Err(_), Mode::Tcp) => _ = self.tally.other_failures.fetch_add(1, Relaxed),
+            (Err(error), Mode::Http) => {
+                eprintln!("  a read failed in http mode: {error}");
+                self.tally.failed_http_reads.fetch_add(1, Relaxed);
+            }
+        }
+        answer.ok()
+    }
+
+    async fn call(
+        &self,
+        request: impl Future<Output = Result<Response, Error>>,
+    ) -> Result<Response, Error> {
+        self.tally.requests.fetch_add(1, Relaxed);
+        timeout(REQUEST_LIMIT, request).await??.success()
+    }
+}
