@@ -157,6 +157,10 @@ impl Body {
         for _ in 0..document.copies {
             self.expect(&document.body).await?;
         }
+        self.expect_end().await
+    }
+
+    pub async fn expect_end(mut self) -> Result<(), Error> {
         while self.unread.is_empty() {
             let Some(chunk) = self.stream.data().await else { return Ok(()) };
             self.unread = chunk?;

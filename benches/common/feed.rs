@@ -36,6 +36,11 @@ impl Feed {
         version
     }
 
+    /// Ends every watch cleanly, as at its timeout.
+    pub fn end_watches(&self) {
+        self.0.lock().unwrap().watches.clear();
+    }
+
     /// Every event after `version`, past and future.
     pub fn watch(&self, format: Format, version: u64, with_bookmark: bool) -> Chunks {
         let mut state = self.0.lock().unwrap();

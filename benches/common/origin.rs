@@ -37,9 +37,17 @@ pub struct Origin {
     pub feed: Arc<Feed>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Threads {
+    /// The cheapest.
+    One,
+    /// As on an apiserver, one connection's large answer does not hold up the others.
+    PerConnection,
+}
+
 impl Origin {
-    /// Serves from a thread of its own until the program ends.
-    pub fn start(pki: &Pki) -> Self {
+    /// Serves until the program ends.
+    pub fn start(pki: &Pki, threads: Threads) -> Self {
         let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let backends = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
         let feed = Arc::new(Feed::new());
@@ -49,7 +57,7 @@ impl Origin {
             endpoint_slices: endpoint_slices(backends),
             feed: feed.clone(),
         });
-        thread::spawn(move || run(server, listeners));
+        thread::spawn(move || run(server, listeners, threads));
         Self { backends, feed }
     }
 }
@@ -64,7 +72,7 @@ struct Server {
 type Answer = Response<Either<Full<Bytes>, Chunks>>;
 
 #[tokio::main(flavor = "current_thread")]
-async fn run(server: Arc<Server>, listeners: [TcpListener; 3]) {
+async fn run(server: Arc<Server>, listeners: [TcpListener; 3], threads: Threads) {
     for listener in listeners {
         listener.set_nonblocking(true).unwrap();
         let listener = tokio::net::TcpListener::from_std(listener).unwrap();
@@ -73,7 +81,13 @@ async fn run(server: Arc<Server>, listeners: [TcpListener; 3]) {
             loop {
                 let (socket, _) = listener.accept().await.expect("the origin accepts");
                 // Health checks hang up rudely. A failure that matters reaches a client.
-                tokio::spawn(server.clone().serve(socket));
+                let server = server.clone();
+                match threads {
+                    Threads::One => drop(tokio::spawn(server.serve(socket))),
+                    Threads::PerConnection => {
+                        drop(thread::spawn(move || server.serve_alone(socket)));
+                    }
+                }
             }
         });
     }
@@ -81,6 +95,12 @@ async fn run(server: Arc<Server>, listeners: [TcpListener; 3]) {
 }
 
 impl Server {
+    #[tokio::main(flavor = "current_thread")]
+    async fn serve_alone(self: Arc<Self>, socket: TcpStream) -> Result<(), Error> {
+        // Moves it to this thread's runtime.
+        self.serve(TcpStream::from_std(socket.into_std()?)?).await
+    }
+
     async fn serve(self: Arc<Self>, socket: TcpStream) -> Result<(), Error> {
         socket.set_nodelay(true)?;
         let stream = self.tls.accept(socket).await?;

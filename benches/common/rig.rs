@@ -8,7 +8,7 @@ use apilane_kit::wait;
 use super::client::User;
 use super::front::{Front, Running};
 use super::meter::Meter;
-use super::origin::Origin;
+use super::origin::{Origin, Threads};
 use super::payload::OBJECT;
 
 pub struct Rig {
@@ -19,10 +19,10 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn start() -> Self {
+    pub fn start(threads: Threads) -> Self {
         let pki = Pki::generate();
         Self {
-            origin: Origin::start(&pki),
+            origin: Origin::start(&pki, threads),
             certificate: User::with_certificate(&pki),
             token: User::with_token(&pki),
             pki,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use apilane_kit::pki::{self, Credential, Pki};
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::Ticketer;
 use rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256;
 use rustls::server::WebPkiClientVerifier;
 use rustls::version::TLS13;
@@ -26,7 +27,8 @@ pub fn connector(pki: &Pki, credential: Option<&Credential>) -> TlsConnector {
     Arc::new(config).into()
 }
 
-/// Like an apiserver, it takes a client's certificate, a front proxy's, or none.
+/// Like an apiserver, it takes a client's certificate, a front proxy's, or none, and resumes
+/// sessions.
 pub fn acceptor(pki: &Pki) -> TlsAcceptor {
     let mut roots = Arc::unwrap_or_clone(pki.ca.roots());
     roots.extend(pki.front_proxy_ca.roots().roots.iter().cloned());
@@ -42,6 +44,7 @@ pub fn acceptor(pki: &Pki) -> TlsAcceptor {
         .with_single_cert(serving.chain.clone(), serving.key())
         .unwrap();
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    config.ticketer = Ticketer::new().unwrap();
     Arc::new(config).into()
 }
 

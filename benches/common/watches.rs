@@ -54,4 +54,13 @@ impl<'a> Watches<'a> {
         }
         Ok((count * self.bodies.len()) as f64)
     }
+
+    /// Cleanly, so that a front with an HTTP/1.1 connection for each can use those again.
+    pub async fn end(self) -> Result<(), Error> {
+        self.feed.end_watches();
+        for body in self.bodies {
+            body.expect_end().await?;
+        }
+        Ok(())
+    }
 }

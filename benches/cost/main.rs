@@ -18,6 +18,7 @@ use clap::{Parser, ValueEnum, value_parser};
 
 use crate::common::front::{Front, Mode};
 use crate::common::markdown::{self, DOCS};
+use crate::common::origin::Threads;
 use crate::common::rig::Rig;
 use crate::results::Results;
 use crate::workload::{Contest, Workload, rest};
@@ -64,7 +65,7 @@ async fn main() {
     let fronts = Front::installed(&options.fronts);
     assert!(!fronts.is_empty(), "none of these fronts is installed");
 
-    let rig = Rig::start();
+    let rig = Rig::start(Threads::One);
     let contests = measure(&rig, &fronts, &options).await;
     present(&contests, &fronts, &options);
 }

@@ -15,6 +15,7 @@ use crate::common::checks::Checks;
 use crate::common::front::Mode;
 use crate::common::markdown::{self, rounded, table};
 use crate::common::name_of;
+use crate::common::origin::Threads;
 use crate::common::rig::Rig;
 use crate::job::{Figure, Growth, Job};
 
@@ -41,7 +42,7 @@ struct Options {
 async fn main() -> ExitCode {
     common::prepare().await;
     let options = Options::parse();
-    let rig = Rig::start();
+    let rig = Rig::start(Threads::One);
     let (mut text, mut checks) = (String::new(), Checks::default());
     for &job in &options.jobs {
         let mut rows = Vec::new();

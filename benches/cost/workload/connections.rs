@@ -9,7 +9,7 @@ const CONNECTIONS: usize = 1000;
 pub async fn measure(contest: &mut Contest<'_>) {
     let user = &contest.rig.certificate;
     contest
-        .one_by_one(async |front, _| {
+        .one_by_one(contest.rig, async |front, _| {
             let before = front.meter.resident_kib();
             let connections = user.connect_many(front.address, CONNECTIONS).await?;
             let each = (front.meter.resident_kib() - before) / CONNECTIONS as f64;

@@ -22,7 +22,7 @@ pub async fn measure(contest: &mut Contest<'_>) {
     let direct = must(Front::Direct, direct).await;
     contest.results.record(Front::Direct, Line::CreateLatency, direct);
     contest
-        .one_by_one(async |front, resting_load| {
+        .one_by_one(contest.rig, async |front, resting_load| {
             let connection = warm(user, front.address).await?;
             let stopwatch = front.meter.stopwatch();
             let latency = median(&connection).await?;

@@ -6,6 +6,7 @@
 use std::net::SocketAddr;
 
 use apilane_kit::Error;
+use tokio::task::JoinSet;
 
 use super::requests::PARALLEL;
 use super::{Contest, must};
@@ -17,6 +18,7 @@ use crate::common::sample::Sample;
 use crate::line::Line;
 
 const CONNECTIONS: usize = 4;
+const BURST: usize = 200;
 const WARM_UP_SECONDS: f64 = 0.2;
 /// Holds several health checks of every front.
 const SECONDS: f64 = 2.0;
@@ -31,7 +33,7 @@ pub async fn measure(contest: &mut Contest<'_>) {
     contest.results.record(Front::Direct, Line::MedianLatency, direct.median());
     contest.results.record(Front::Direct, Line::TailLatency, direct.p99());
     contest
-        .one_by_one(async |front, _| {
+        .one_by_one(contest.rig, async |front, _| {
             let fronted = latencies(user, front.address, rate).await?;
             Ok(vec![
                 (Line::MedianLatency, fronted.median() - direct.median()),
@@ -60,6 +62,9 @@ async fn latencies(user: &User, address: SocketAddr, rate: f64) -> Result<Sample
         let connection = connections[index % CONNECTIONS].clone();
         async move { connection.get(&OBJECT).await }
     };
+    // A front with a connection for each request opens them now, not at the first hiccup.
+    let burst = JoinSet::from_iter((0..BURST).map(get)).join_all().await;
+    burst.into_iter().collect::<Result<(), _>>()?;
     open_loop(rate, (rate * WARM_UP_SECONDS) as usize, get).await?;
     open_loop(rate, FEWEST_REQUESTS.max((rate * SECONDS) as usize), get).await
 }

@@ -13,8 +13,10 @@ use tokio::task::spawn_blocking;
 
 use super::Contest;
 use crate::common::client::{Connection, User};
+use crate::common::origin::Threads;
 use crate::common::pace::open_loop;
 use crate::common::payload::{Document, LEASE};
+use crate::common::rig::Rig;
 use crate::line::Line;
 
 /// Far more often than a leader renews, to have a p99 in seconds.
@@ -25,9 +27,9 @@ const LOADED_RENEWALS: usize = 1200;
 const LIST_MEBIBYTES: usize = 100;
 
 pub async fn measure(contest: &mut Contest<'_>) {
-    let rig = contest.rig;
+    let rig = &Rig::start(Threads::PerConnection);
     contest
-        .one_by_one(async |front, _| {
+        .one_by_one(rig, async |front, _| {
             let user = &rig.certificate;
             let fronted = user.connect(front.address).await?;
             let direct = user.connect(rig.origin.backends[0]).await?;

@@ -15,7 +15,6 @@ use apilane_kit::{Error, wait};
 use clap::ValueEnum;
 
 use crate::common::front::{Front, Mode};
-use crate::common::payload::Format;
 use crate::common::rig::{Mounted, Rig};
 use crate::line::Line;
 use crate::results::Results;
@@ -35,10 +34,8 @@ pub enum Workload {
     List,
     /// 400 creates a second.
     Create,
-    /// 4,000 JSON watches, idle and then busy.
+    /// 4,000 watches, idle and then busy, in JSON and then in protobuf.
     Watches,
-    /// The same in protobuf.
-    Protobuf,
     /// 1,000 idle connections.
     Connections,
     /// GETs at half load, in an open loop.
@@ -75,8 +72,7 @@ impl<'a> Contest<'a> {
             Workload::Parallel => requests::PARALLEL.measure(self).await,
             Workload::List => requests::LISTS.measure(self).await,
             Workload::Create => creates::measure(self).await,
-            Workload::Watches => watches::measure(self, Format::Json).await,
-            Workload::Protobuf => watches::measure(self, Format::Protobuf).await,
+            Workload::Watches => watches::measure(self).await,
             Workload::Connections => connections::measure(self).await,
             Workload::Latency => latency::measure(self).await,
             Workload::Lease => lease::measure(self).await,
@@ -87,10 +83,11 @@ impl<'a> Contest<'a> {
     /// the heap or the connections of another, and that front's resting load.
     async fn one_by_one(
         &mut self,
+        rig: &Rig,
         measure: impl AsyncFn(&Mounted, f64) -> Result<Vec<(Line, f64)>, Error>,
     ) {
         for &front in &self.fronts {
-            let mounted = self.rig.mount(front).await;
+            let mounted = rig.mount(front).await;
             for (line, value) in must(front, measure(&mounted, self.resting_loads[&front])).await {
                 self.results.record(front, line, value);
             }

@@ -3,6 +3,7 @@
 use super::Contest;
 use crate::common::front::Mode;
 use crate::common::payload::{Format, OBJECT_BYTES};
+use crate::common::rig::Mounted;
 use crate::common::watches::{WATCHES_A_CONNECTION, Watches};
 use crate::floor;
 use crate::line::Line;
@@ -10,18 +11,20 @@ use crate::line::Line;
 const WATCHES: usize = 4000;
 const CHANGES: usize = 8;
 
-pub async fn measure(contest: &mut Contest<'_>, format: Format) {
+pub async fn measure(contest: &mut Contest<'_>) {
     let (rig, mode) = (contest.rig, contest.results.mode);
     // A front that passes TLS through can tell neither the formats nor the watches apart.
-    if mode == Mode::Tcp && format == Format::Protobuf {
-        return;
-    }
-    contest
-        .one_by_one(async |front, resting_load| {
-            let count = WATCHES / WATCHES_A_CONNECTION;
-            let connections = rig.certificate.connect_many(front.address, count).await?;
-            let before = front.meter.resident_kib();
-            let memory_each = || (front.meter.resident_kib() - before) / WATCHES as f64;
+    let formats: &[_] = match mode {
+        Mode::Http => &[Format::Json, Format::Protobuf],
+        Mode::Tcp => &[Format::Json],
+    };
+    let measure = async |front: &Mounted, resting_load| {
+        let count = WATCHES / WATCHES_A_CONNECTION;
+        let connections = rig.certificate.connect_many(front.address, count).await?;
+        let before = front.meter.resident_kib();
+        let memory_each = || (front.meter.resident_kib() - before) / WATCHES as f64;
+        let mut figures = Vec::new();
+        for &format in formats {
             let mut watches = Watches::open(&rig.origin.feed, &connections, format).await?;
             let idle = memory_each();
 
@@ -31,13 +34,17 @@ pub async fn measure(contest: &mut Contest<'_>, format: Format) {
             let events = watches.change(CHANGES).await?;
             let cpu = stopwatch.read().micros_beyond(resting_load) / events;
 
-            let mut figures = vec![(Line::Event(format), cpu)];
-            if mode == Mode::Http && format == Format::Json {
+            figures.push((Line::Event(format), cpu));
+            if mode == Mode::Http && format == formats[0] {
                 figures.extend([(Line::IdleWatch, idle), (Line::BusyWatch, memory_each())]);
             }
-            Ok(figures)
-        })
-        .await;
-    let floor = floor::measure(mode, OBJECT_BYTES, WATCHES_A_CONNECTION);
-    contest.results.record_floor(Line::Event(format), floor.expect("the floor's sockets work"));
+            watches.end().await?;
+        }
+        Ok(figures)
+    };
+    contest.one_by_one(rig, measure).await;
+    for &format in formats {
+        let floor = floor::measure(mode, OBJECT_BYTES, WATCHES_A_CONNECTION);
+        contest.results.record_floor(Line::Event(format), floor.expect("the floor's sockets work"));
+    }
 }
