@@ -100,11 +100,9 @@ async fn measure<'a>(rig: &'a Rig, fronts: &[Front], options: &Options) -> Vec<C
 fn present(contests: &[Contest], fronts: &[Front], options: &Options) {
     let folder = Path::new(if options.publish { DOCS } else { env!("CARGO_TARGET_TMPDIR") });
     fs::create_dir_all(folder.join("plots")).unwrap();
-    let mut text = format!(
-        "Medians of {} repeats, with their range; lower is better. Peers: {}.\n",
-        options.repeats,
-        Front::versions(fronts).join(", ")
-    );
+    let mut setting = vec![format!("Repeats: {}", options.repeats)];
+    setting.extend(Front::versions(fronts));
+    let mut text = setting.join("; ") + ". Each cell is a median and its range; lower is better.\n";
     for results in contests.iter().map(|contest| &contest.results) {
         text += &section(results, folder);
     }

@@ -124,6 +124,9 @@ async fn open(watcher: &Client, path: &str, version: u64, count: usize) -> Vec<W
             opening.spawn(async move { Watch::open(&client, &path).await });
         }
         watches.extend(opening.join_all().await);
+        if watches.len() % 1000 == 0 {
+            eprintln!("  {} are open", watches.len());
+        }
     }
     watches
 }

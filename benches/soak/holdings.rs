@@ -8,6 +8,11 @@ use tokio::time::sleep;
 use crate::common::markdown::rounded;
 use crate::stage::{GLANCE, Stage};
 
+/// apilane opens a connection to each backend for its test requests when first needed, and keeps it.
+pub const KEPT_TASKS: f64 = 3.0;
+/// Those connections, and both ends of two spare pipes for `splice`.
+pub const KEPT_DESCRIPTORS: f64 = 3.0 + 4.0;
+
 /// A vanished client is noticed within 60 s, and the connection that served it closes 45 s later.
 const SETTLING_LIMIT: Duration = Duration::from_secs(150);
 const GLANCES_AT_REST: usize = 20;
@@ -40,7 +45,7 @@ impl Holdings {
         least
     }
 
-    /// Once descriptors and tasks are back at `start`, or should long have been.
+    /// Once descriptors and tasks are back near `start`, or should long have been.
     pub async fn settled(stage: &Stage, start: Self) -> Self {
         let (deadline, mut were_back) = (Instant::now() + SETTLING_LIMIT, false);
         loop {
@@ -50,7 +55,8 @@ impl Holdings {
             if were_back || Instant::now() > deadline {
                 return now;
             }
-            were_back = now.descriptors <= start.descriptors && now.tasks <= start.tasks;
+            were_back = now.descriptors <= start.descriptors + KEPT_DESCRIPTORS
+                && now.tasks <= start.tasks + KEPT_TASKS;
         }
     }
 

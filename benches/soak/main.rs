@@ -18,7 +18,7 @@ use clap::{Parser, ValueEnum};
 use crate::common::checks::Checks;
 use crate::common::markdown::{self, rounded, table};
 use crate::common::meter::Meter;
-use crate::holdings::Holdings;
+use crate::holdings::{Holdings, KEPT_DESCRIPTORS, KEPT_TASKS};
 use crate::stage::Stage;
 use crate::traffic::Tally;
 use crate::trouble::Trouble;
@@ -55,12 +55,9 @@ async fn main() -> ExitCode {
     let end = Holdings::settled(&soak.stage, start).await;
 
     let mut checks = Checks::default();
-    checks.at_most(
-        "Descriptors at the end, less the start",
-        end.descriptors - start.descriptors,
-        0.0,
-    );
-    checks.at_most("Tasks at the end, less the start", end.tasks - start.tasks, 0.0);
+    let more = end.combine(start, |end, start| end - start);
+    checks.at_most("Descriptors at the end, less the start", more.descriptors, KEPT_DESCRIPTORS);
+    checks.at_most("Tasks at the end, less the start", more.tasks, KEPT_TASKS);
     let growth = end.mebibytes - warm.mebibytes;
     checks.at_most("Memory at the end, less after the first lap (MiB)", growth, SPARE_MEBIBYTES);
     // A new worker would hide any leak.
