@@ -3,11 +3,12 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::app;
 use crate::config::{Config, Flags};
 use crate::net::resolver;
+use crate::operate::{self, Outcome, doctor, install, print, status, uninstall};
 
 /// A node-local load balancer for the Kubernetes API
 #[derive(Parser)]
@@ -17,25 +18,55 @@ enum Command {
     Run(app::Options),
     /// Load the configuration and its keys, and report the first mistake
     Check(Flags),
+    /// Start apilane on this kubeadm node and point the components at it, or upgrade it
+    Install(install::Options),
+    /// Point the components back, and remove apilane
+    Uninstall(uninstall::Options),
+    /// Print the static pod (or with --kubelet the systemd unit) that install would write
+    Manifest(print::Manifest),
+    /// Print a kubeconfig as install would change it, keys included
+    Kubeconfig(print::Kubeconfig),
+    /// Name what is wrong on this node, and the remedy
+    Doctor(doctor::Options),
+    /// Show the running proxy's backends
+    Status(status::Options),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
     resolver::use_hosts_file_and_dns();
-    let outcome = match Command::parse() {
-        Command::Run(options) => app::run(options),
-        Command::Check(flags) => Config::load(&flags)
-            .map(|config| summarise(&config))
-            .map(|()| ExitCode::SUCCESS)
-            .map_err(Into::into),
-    };
-    match outcome {
-        Ok(code) => code,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "apilane: {error}");
-            ExitCode::FAILURE
+    execute(Command::parse()).unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "apilane: {}", operate::printable(&error));
+        ExitCode::FAILURE
+    })
+}
+
+fn execute(command: Command) -> Outcome<ExitCode> {
+    match command {
+        Command::Run(options) => return app::run(options).map_err(|error| error.to_string()),
+        Command::Check(flags) => {
+            summarise(&Config::load(&flags).map_err(|error| error.to_string())?)
+        }
+        Command::Install(options) => operate::run(install::install(options))?,
+        Command::Uninstall(options) => operate::run(uninstall::uninstall(options))?,
+        Command::Manifest(options) => operate::run(print::manifest(options))?,
+        Command::Kubeconfig(options) => print::kubeconfig(options)?,
+        Command::Status(options) => operate::run(status::status(options))?,
+        Command::Doctor(options) => {
+            if !operate::run(doctor::doctor(options))? {
+                return Ok(ExitCode::FAILURE);
+            }
+        }
+        Command::Completions { shell } => {
+            // It panics on a closed output.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "apilane", &mut script);
+            let _ = io::stdout().write_all(&script);
         }
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn summarise(config: &Config) {

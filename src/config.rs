@@ -5,7 +5,7 @@ pub mod error;
 mod file;
 pub mod files;
 pub mod keys;
-mod kubeconfig;
+pub mod kubeconfig;
 mod pem;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -138,6 +138,12 @@ pub enum LogLevel {
     Info,
     Warn,
     Error,
+}
+
+impl Flags {
+    pub fn with_config(path: &std::path::Path) -> Self {
+        Self { config: Some(path.to_owned()), ..Self::default() }
+    }
 }
 
 impl Default for Limits {

@@ -11,6 +11,7 @@ mod protobuf;
 pub mod query;
 pub mod readyz;
 pub mod request;
+pub mod review;
 pub mod status;
 pub mod version;
 

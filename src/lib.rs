@@ -22,6 +22,7 @@ mod proxy;
 mod supervisor;
 
 mod app;
+mod operate;
 
 mod cli;
 

@@ -19,6 +19,14 @@ pub struct Files {
 }
 
 impl Snapshot {
+    pub fn of(path: &Path, content: Vec<u8>) -> Self {
+        Self(vec![(path.into(), Some(content))])
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        self.0.iter().map(|(path, _)| path.into())
+    }
+
     /// The same files as they are now.
     pub fn read_again(&self) -> Self {
         Self(self.0.iter().map(|(path, _)| (path.clone(), std::fs::read(path).ok())).collect())

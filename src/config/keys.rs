@@ -36,6 +36,7 @@ pub struct OwnCredentials {
 
 #[derive(Clone)]
 pub struct HttpKeys {
+    pub serving: Arc<CertifiedKey>,
     pub acceptor: TlsAcceptor,
     pub front_proxy: Arc<CertifiedKey>,
     pub client_cas: Vec<CertificateDer<'static>>,
@@ -88,7 +89,7 @@ impl Keys {
                 front.summary("front_proxy", Bundle::Chain)?,
             ]);
             let acceptor = server::acceptor(&serving_pair, &client_cas);
-            http = Some(HttpKeys { acceptor, front_proxy, client_cas });
+            http = Some(HttpKeys { serving: serving_pair, acceptor, front_proxy, client_cas });
         }
 
         let mut own = None;

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use super::line::{Line, OWN_USER, READ_TIMEOUT};
 use crate::kube::front_proxy::{CONFIG_MAP_PATH, CREDENTIAL_ID, FrontProxy, HeaderNames};
+use crate::kube::review::{REVIEW, REVIEW_PATH};
 use crate::policy::fleet::Observation;
 use crate::policy::health::Trust;
 use crate::policy::ids::BackendId;
@@ -152,7 +153,5 @@ pub async fn review(line: &mut Line) -> Result<(), Problem> {
 
 const CHECK_FLAGS: &str = "Check that the apiserver's --requestheader-client-ca-file and \
     --requestheader-allowed-names admit the front-proxy certificate";
-const REVIEW_PATH: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-const REVIEW: &str = r#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#;
 const MARKER: &str = "apilane:check";
 const FIRST_PAUSE: Duration = Duration::from_millis(500);

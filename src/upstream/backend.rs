@@ -13,6 +13,8 @@ use crate::config::address::BackendAddress;
 use crate::policy::ids::{BackendId, MOST_BACKENDS};
 use crate::policy::roster::Membership;
 
+pub const NOT_CHECKED: &str = "it has not been checked yet";
+
 /// Whoever holds one keeps its slot from going to another backend, so that the end of a slow dial
 /// cannot be taken for the newcomer's.
 pub struct Backend {
@@ -82,7 +84,7 @@ impl Cluster {
             probe_due: Notify::new(),
             canary_due: Notify::new(),
             probe_took: Cell::new(None),
-            distrust: "it has not been checked yet".to_owned().into(),
+            distrust: NOT_CHECKED.to_owned().into(),
             record: Record::new().into(),
         });
         match backends.get_mut(id.index()) {

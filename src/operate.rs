@@ -1,0 +1,89 @@
+//! The commands for operators. Nothing here runs in the proxy.
+
+mod ask;
+mod component;
+mod config_file;
+mod deploy;
+pub mod doctor;
+pub mod install;
+mod journal;
+mod node;
+mod plan;
+mod pod;
+pub mod print;
+mod program;
+mod record;
+mod repoint;
+pub mod status;
+mod survey;
+pub mod uninstall;
+mod unit;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, LocalOptions};
+use tokio::time::{Instant, sleep};
+
+/// The error is for the operator: what is wrong, and what to do.
+pub type Outcome<T = ()> = Result<T, String>;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+pub fn run<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default());
+    let runtime = runtime.map_err(|error| format!("cannot start: {error}"))?;
+    let outcome = runtime.block_on(command);
+    runtime.shutdown_background();
+    outcome
+}
+
+/// An apiserver's words must not steer the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
+/// A closed output must not stop an install half way.
+fn say(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{}", printable(&line.to_string()));
+}
+
+/// `None` if there is no such file.
+fn read(path: &Path) -> Outcome<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        read => read.map(Some).map_err(|error| cannot("read", path, &error)),
+    }
+}
+
+fn cannot(verb: &str, path: &Path, error: &io::Error) -> String {
+    let remedy = match error.kind() {
+        io::ErrorKind::PermissionDenied => ": run this as root",
+        io::ErrorKind::InvalidData => ": save it as UTF-8",
+        _ => "",
+    };
+    format!("cannot {verb} {}: {error}{remedy}", path.display())
+}
+
+/// Repeats `attempt` until it succeeds, or returns its last error after `limit`.
+async fn retry<T>(limit: Duration, mut attempt: impl AsyncFnMut() -> Outcome<T>) -> Outcome<T> {
+    let began = Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if began.elapsed() < limit => sleep(Duration::from_millis(100)).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Enough of a hash to tell revisions apart.
+fn fingerprint(content: &[u8]) -> String {
+    hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, content).as_ref()[..6])
+}

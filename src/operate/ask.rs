@@ -1,0 +1,146 @@
+//! Single requests, each on a new connection: to the admin listener, and as a component.
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::Outcome;
+use crate::config::address::BackendAddress;
+use crate::config::error::{Origin, Setting};
+use crate::config::files::Files;
+use crate::config::kubeconfig::Kubeconfig;
+use crate::kube::endpoints::{self, ENDPOINTS_PATH, SLICES_PATH};
+use crate::kube::review::{REVIEW, REVIEW_PATH};
+use crate::kube::{OWN_USER_AGENT, status as kube_status};
+use crate::status::{Certificate, Status};
+use crate::tls::client::{BackendTrust, Connector};
+use crate::tls::material;
+use crate::tls::summary::Bundle;
+
+/// A kubeconfig's user.
+pub struct User {
+    pub server: BackendAddress,
+    pub certificate: Option<Certificate>,
+    connector: Connector,
+    authorization: Option<HeaderValue>,
+}
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// As it was sent, so with any field that only a newer version knows.
+pub async fn raw_status(admin: SocketAddr) -> Outcome<Value> {
+    let asked = async {
+        let socket = TcpStream::connect(admin).await?;
+        let (code, body) = exchange(socket, Request::get("/status"), "").await?;
+        let status: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let is_ours = code == StatusCode::OK && status["backends"].is_array();
+        is_ours.then_some(status).ok_or("what answers there is not apilane".into())
+    };
+    in_time(asked).await.map_err(|error| format!("no status from {admin}: {error}"))
+}
+
+pub async fn status(admin: SocketAddr) -> Outcome<Status> {
+    serde_json::from_value(raw_status(admin).await?).map_err(|error| error.to_string())
+}
+
+impl User {
+    /// `server_name` takes the place of the file's.
+    pub fn load(path: &Path, server_name: Option<&str>) -> Outcome<Self> {
+        let setting = Setting { value: path.to_owned(), origin: Origin::File(path.to_owned()) };
+        let loaded = || -> Result<Self, Failure> {
+            let file = Kubeconfig::load(setting, &Files::default())?;
+            let no_ca = || format!("{} has no certificate-authority: add it", path.display());
+            let roots = file.ca.ok_or_else(no_ca)?.parse(material::roots)?;
+            let name = match (server_name, file.server_name, &file.server.value) {
+                (Some(name), ..) => name.to_owned().try_into()?,
+                (None, Some(name), _) => name,
+                (None, None, BackendAddress::Ip(address)) => address.ip().into(),
+                (None, None, BackendAddress::Name(name, _)) => name.clone().try_into()?,
+            };
+            let pair = file.certificate_and_key.as_ref();
+            let key = pair.map(|(certificate, key)| certificate.paired_with(key)).transpose()?;
+            Ok(Self {
+                certificate: pair
+                    .map(|(it, _)| it.summary("kubeconfig", Bundle::Chain))
+                    .transpose()?,
+                connector: BackendTrust::new(Some(roots), name).connector(key.as_ref(), "http/1.1"),
+                server: file.server.value,
+                authorization: file.authorization,
+            })
+        };
+        loaded().map_err(|error| error.to_string())
+    }
+
+    /// Who `server` takes this user to be: the name, then the groups in order. `None` if it will
+    /// not say, as before Kubernetes 1.28.
+    pub async fn identity(&self, server: &BackendAddress) -> Outcome<Option<Vec<String>>> {
+        let request = Request::post(REVIEW_PATH).header(header::CONTENT_TYPE, "application/json");
+        match self.send(server, request, REVIEW).await? {
+            (code, body) if code.is_success() => {
+                let review: Value = serde_json::from_slice(&body).unwrap_or_default();
+                let user = &review["status"]["userInfo"];
+                let mut groups = super::node::strings(&user["groups"]);
+                groups.sort();
+                Ok(user["username"].as_str().map(|name| [vec![name.to_owned()], groups].concat()))
+            }
+            (StatusCode::NOT_FOUND, _) => Ok(None),
+            (code, body) => Err(format!("{server} answers {}", kube_status::summary(code, &body))),
+        }
+    }
+
+    /// Empty if this user may not read them.
+    pub async fn apiservers(&self, server: &BackendAddress) -> Vec<SocketAddr> {
+        for path in [SLICES_PATH, ENDPOINTS_PATH] {
+            if let Ok((StatusCode::OK, body)) = self.send(server, Request::get(path), "").await {
+                return endpoints::addresses(&body).unwrap_or_default();
+            }
+        }
+        Vec::new()
+    }
+
+    async fn send(
+        &self,
+        server: &BackendAddress,
+        mut request: http::request::Builder,
+        body: &'static str,
+    ) -> Outcome<(StatusCode, Bytes)> {
+        if let Some(token) = &self.authorization {
+            request = request.header(header::AUTHORIZATION, token);
+        }
+        let asked = async {
+            let socket = TcpStream::connect(server.to_string()).await?;
+            let tls = self.connector.tls.connect(self.connector.name.clone(), socket).await?;
+            exchange(tls, request, body).await
+        };
+        in_time(asked).await.map_err(|error| format!("{server}: {error}"))
+    }
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    request: http::request::Builder,
+    body: &'static str,
+) -> Result<(StatusCode, Bytes), Failure> {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::task::spawn_local(connection);
+    let request =
+        request.header(header::HOST, "localhost").header(header::USER_AGENT, OWN_USER_AGENT);
+    let (head, body) =
+        sender.send_request(request.body(Full::<Bytes>::from(body))?).await?.into_parts();
+    Ok((head.status, Limited::new(body, 4 << 20).collect().await?.to_bytes()))
+}
+
+async fn in_time<T>(asked: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    timeout(Duration::from_secs(10), asked).await.map_err(|_| "no answer in 10 s")?
+}

@@ -1,0 +1,236 @@
+//! The installed config. install fills in what is missing and changes what its flags name; all else
+//! in the file is the operator's.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use toml_edit::{Array, DocumentMut, Item, Value};
+
+use super::node::Apiserver;
+use super::repoint::Target;
+use super::{Outcome, read};
+use crate::config::address::{BackendAddress, ListenAddress};
+use crate::config::files::Snapshot;
+use crate::config::{Config, Flags, Mode};
+
+pub struct ConfigFile {
+    pub path: PathBuf,
+    /// As it is on disk.
+    pub saved: Option<String>,
+    document: DocumentMut,
+    edited: bool,
+}
+
+impl ConfigFile {
+    pub fn open(path: PathBuf) -> Outcome<Self> {
+        let saved = read(&path)?;
+        let text = saved.as_deref().unwrap_or_default();
+        let document = text.parse().map_err(|error: toml_edit::TomlError| {
+            let line = 1 + text[..error.span().unwrap_or_default().start].matches('\n').count();
+            format!("{}:{line}: {}", path.display(), error.message())
+        })?;
+        Ok(Self { path, saved, document, edited: false })
+    }
+
+    pub fn text(&self) -> String {
+        let text = self.document.to_string();
+        match &self.saved {
+            None => format!("{HEADING}{text}"),
+            Some(saved) if !self.edited => saved.clone(),
+            // The editor keeps comments, but neither of these.
+            Some(saved) => {
+                let mark = if saved.starts_with('\u{feff}') { "\u{feff}" } else { "" };
+                let end = if saved.contains("\r\n") { "\r\n" } else { "\n" };
+                text.lines().fold(mark.to_owned(), |whole, line| whole + line + end)
+            }
+        }
+    }
+
+    /// As the proxy would load it, with the files that it would read.
+    pub fn load(&self) -> (Outcome<Config>, Snapshot) {
+        let given = Snapshot::of(&self.path, self.text().into_bytes());
+        let (config, used) = Config::load_from(&Flags::with_config(&self.path), given);
+        (config.map_err(|error| error.to_string()), used)
+    }
+
+    /// Of the listener that the components use.
+    pub fn mode(&self) -> Option<Mode> {
+        let own = self.listener_entry().and_then(|(_, entry)| entry.get("mode"));
+        match own.or(self.document.get("mode"))?.as_str()? {
+            "http" => Some(Mode::Http),
+            _ => Some(Mode::Tcp),
+        }
+    }
+
+    pub fn set_mode(&mut self, mode: Mode) {
+        if self.mode() != Some(mode) {
+            let own = self.listener_entry().filter(|(_, entry)| entry.get("mode").is_some());
+            let item = match own.map(|(index, _)| index) {
+                Some(index) => &mut self.document["listener"][index]["mode"],
+                None => &mut self.document["mode"],
+            };
+            assign(item, mode.name().into());
+            self.edited = true;
+        }
+    }
+
+    pub fn terminates(&self) -> bool {
+        let is_http = |mode: Option<&Item>| mode.and_then(Item::as_str) == Some("http");
+        let top = self.document.get("mode");
+        match self.listener_entries().next() {
+            None => is_http(top),
+            Some(_) => self.listener_entries().any(|entry| is_http(entry.get("mode").or(top))),
+        }
+    }
+
+    pub fn backends(&self) -> Vec<BackendAddress> {
+        let list = self.document.get("backends").and_then(Item::as_array);
+        list.into_iter().flatten().filter_map(|item| item.as_str()?.parse().ok()).collect()
+    }
+
+    pub fn set_backends(&mut self, backends: &[BackendAddress]) {
+        if self.backends() != backends {
+            let list: Array = backends.iter().map(ToString::to_string).collect();
+            assign(&mut self.document["backends"], list.into());
+            self.edited = true;
+        }
+    }
+
+    /// Sets a key, such as `tls.ca`, unless it has a value.
+    pub fn fill(&mut self, key: &str, value: impl Into<Value>) {
+        if self.get(key).is_some() {
+            return;
+        }
+        let (table, key) = match key.split_once('.') {
+            Some((table, key)) => (self.document.entry(table).or_insert(toml_edit::table()), key),
+            None => (self.document.as_item_mut(), key),
+        };
+        // Anything else is a mistake that loading reports.
+        if let Some(table) = table.as_table_like_mut() {
+            table.insert(key, Item::Value(value.into()));
+            self.edited = true;
+        }
+    }
+
+    /// Takes the files and header names from the apiserver's flags, or else kubeadm's usual files.
+    pub fn fill_keys(&mut self, apiserver: Option<&Apiserver>, pki: &std::path::Path) {
+        let wanted = if self.terminates() { &KEY_FILES[..] } else { &KEY_FILES[..1] };
+        for (key, flag, usual) in wanted {
+            let named = apiserver.and_then(|apiserver| apiserver.flag(flag));
+            let path = named.map_or(pki.join(usual), PathBuf::from);
+            if self.get("tls.pki_dir").is_none() {
+                self.fill(key, path.display().to_string());
+            }
+        }
+        for (key, flag) in HEADER_LISTS {
+            let names = apiserver.map(|apiserver| apiserver.list(flag)).unwrap_or_default();
+            if self.terminates() && !names.is_empty() {
+                self.fill(key, names.into_iter().collect::<Array>());
+            }
+        }
+    }
+
+    /// The certificates and keys that it names. They need not exist yet.
+    pub fn key_files(&self) -> Vec<PathBuf> {
+        let folder = self.path.parent().unwrap_or(&self.path);
+        let path = |key| Some(folder.join(self.get(key)?.as_str()?));
+        let used = if self.terminates() { &KEY_FILES[..] } else { &KEY_FILES[..1] };
+        let files = used.iter().filter_map(|(key, _, usual)| {
+            path(key).or_else(|| Some(path("tls.pki_dir")?.join(usual)))
+        });
+        files.collect()
+    }
+
+    pub fn state_dir(&self) -> Option<PathBuf> {
+        Some(self.path.parent()?.join(self.get("state_dir")?.as_str()?))
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.get(key).is_some()
+    }
+
+    pub fn admin(&self) -> Outcome<SocketAddr> {
+        let admin = self.get("admin").map_or(Some(loopback(6446)), reachable);
+        admin.ok_or_else(|| {
+            format!("{}: give `admin` a fixed address and port", self.path.display())
+        })
+    }
+
+    /// Where the components connect.
+    pub fn listener(&self) -> Outcome<SocketAddr> {
+        let own = self.listener_entry().and_then(|(_, entry)| reachable(entry.get("address")?));
+        own.or(self.listener_entries().next().is_none().then_some(loopback(6445))).ok_or_else(
+            || {
+                format!(
+                    "{}: add a [[listener]] on 127.0.0.1 for the components",
+                    self.path.display()
+                )
+            },
+        )
+    }
+
+    /// What a kubeconfig has when it uses apilane.
+    pub fn target(&self) -> Outcome<Target> {
+        let name = self.get("tls.server_name").and_then(Item::as_str).unwrap_or("kubernetes");
+        let server = format!("https://{}", self.listener()?);
+        Ok(Target { server, tls_server_name: Some(name.to_owned()) })
+    }
+
+    fn get(&self, key: &str) -> Option<&Item> {
+        key.split('.').try_fold(self.document.as_item(), |item, part| item.get(part))
+    }
+
+    fn listener_entries(&self) -> impl Iterator<Item = &Item> {
+        (0..).map_while(|index: usize| self.document.get("listener")?.get(index))
+    }
+
+    fn listener_entry(&self) -> Option<(usize, &Item)> {
+        let on_loopback = self.listener_entries().enumerate().filter_map(|(index, entry)| {
+            let address = reachable(entry.get("address")?).filter(|at| at.ip().is_loopback())?;
+            Some((address.is_ipv6(), index, entry))
+        });
+        on_loopback.min_by_key(|&(ipv6, ..)| ipv6).map(|(_, index, entry)| (index, entry))
+    }
+}
+
+/// Keeps the comment beside the old value.
+fn assign(item: &mut Item, mut value: Value) {
+    if let Some(old) = item.as_value() {
+        *value.decor_mut() = old.decor().clone();
+    }
+    *item = Item::Value(value);
+}
+
+/// Where to connect for a listening address.
+fn reachable(item: &Item) -> Option<SocketAddr> {
+    let ListenAddress(mut address) = item.as_str()?.parse().ok()?;
+    if address.ip().is_unspecified() {
+        let ipv6 = std::net::Ipv6Addr::LOCALHOST.into();
+        address.set_ip(if address.is_ipv6() { ipv6 } else { Ipv4Addr::LOCALHOST.into() });
+    }
+    (address.port() != 0).then_some(address)
+}
+
+fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+const HEADING: &str =
+    "# apilane reloads this file when it changes. `apilane install` keeps your edits.\n";
+
+/// Our key, the apiserver's flag, and kubeadm's file. `tcp` mode needs only the first.
+const KEY_FILES: [(&str, &str, &str); 6] = [
+    ("tls.ca", "client-ca-file", "ca.crt"),
+    ("tls.client_ca", "client-ca-file", "ca.crt"),
+    ("tls.serving_cert", "tls-cert-file", "apiserver.crt"),
+    ("tls.serving_key", "tls-private-key-file", "apiserver.key"),
+    ("tls.front_proxy_cert", "proxy-client-cert-file", "front-proxy-client.crt"),
+    ("tls.front_proxy_key", "proxy-client-key-file", "front-proxy-client.key"),
+];
+
+const HEADER_LISTS: [(&str, &str); 4] = [
+    ("identity.username_headers", "requestheader-username-headers"),
+    ("identity.group_headers", "requestheader-group-headers"),
+    ("identity.uid_headers", "requestheader-uid-headers"),
+    ("identity.extra_header_prefixes", "requestheader-extra-headers-prefix"),
+];

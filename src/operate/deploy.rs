@@ -1,0 +1,135 @@
+//! Starts and stops instances of the proxy, by the files that the kubelet and systemd act on.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use super::node::Node;
+use super::unit::systemctl;
+use super::{Outcome, ask, journal, read, retry, say, survey};
+use crate::status::Status;
+
+/// A place for an instance. `next` is the one that bridges an upgrade.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Slot {
+    pub is_unit: bool,
+    pub is_next: bool,
+}
+
+#[derive(Clone)]
+pub struct Deployer {
+    pub node: Node,
+    pub admin: SocketAddr,
+    pub limit: Duration,
+}
+
+impl Slot {
+    /// In the order in which to remove them.
+    pub fn all() -> [Self; 4] {
+        [(false, true), (true, true), (false, false), (true, false)]
+            .map(|(is_unit, is_next)| Self { is_unit, is_next })
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.is_next { "apilane-next" } else { "apilane" }
+    }
+
+    pub fn path(self, node: &Node) -> PathBuf {
+        match self.is_unit {
+            true => node.units().join(format!("{}.service", self.name())),
+            false => node.manifests().join(format!("{}.yaml", self.name())),
+        }
+    }
+
+    pub fn content(self, node: &Node) -> Outcome<Option<String>> {
+        read(&self.path(node))
+    }
+
+    fn where_to_look(self) -> String {
+        match self.is_unit {
+            true => format!("see `journalctl -u {}`", self.name()),
+            false => {
+                format!("see the kubelet's log, and /var/log/pods/kube-system_{}-*", self.name())
+            }
+        }
+    }
+}
+
+impl Deployer {
+    /// Gives a slot this content. It does not wait for the instance.
+    pub async fn place(&self, slot: Slot, content: &str) -> Outcome {
+        let changed =
+            journal::write(&self.node, &slot.path(&self.node), content.as_bytes(), slot.is_unit)?;
+        // Also when unchanged: a kill may have come between the file and these.
+        if slot.is_unit && (changed || self.find(instance_in(content)).await.is_err()) {
+            let unit = &format!("{}.service", slot.name());
+            [&["daemon-reload"][..], &["enable", unit], &["restart", unit]]
+                .into_iter()
+                .try_for_each(systemctl)?;
+        }
+        Ok(())
+    }
+
+    /// Empties a slot, and waits for its instance to go: it could be mistaken for its own successor.
+    pub async fn remove(&self, slot: Slot) -> Outcome {
+        let Some(content) = slot.content(&self.node)? else { return Ok(()) };
+        if slot.is_unit {
+            systemctl(&["daemon-reload"])?;
+            systemctl(&["disable", "--now", &format!("{}.service", slot.name())])?;
+        }
+        journal::remove(&slot.path(&self.node))?;
+        if slot.is_unit {
+            systemctl(&["daemon-reload"])?;
+        }
+        let gone =
+            async || self.find(instance_in(&content)).await.err().map(drop).ok_or_else(String::new);
+        if retry(self.limit.min(LONGEST_EXIT), gone).await.is_err() {
+            say(format!("{} has not stopped yet: {}", slot.name(), slot.where_to_look()));
+        }
+        Ok(())
+    }
+
+    /// Waits until the instance in a slot can serve, with a config that is no older than `since`.
+    pub async fn await_ready(&self, slot: Slot, since: SystemTime) -> Outcome {
+        let content = slot.content(&self.node)?.unwrap_or_default();
+        let ready = async || {
+            let status = self.find(instance_in(&content)).await?;
+            let complaints = || status.backends.iter().map(survey::complaint).collect::<Vec<_>>();
+            match status.config.error.clone() {
+                Some(error) => Err(error),
+                None if status.config.loaded.0 < since => {
+                    Err("it has not read the new config".to_owned())
+                }
+                None if !status.backends.iter().any(survey::serves) => Err(complaints().join("; ")),
+                None => Ok(()),
+            }
+        };
+        if ready().await.is_err() {
+            say(format!("waiting for {} to be ready", slot.name()));
+        }
+        retry(self.limit, ready).await.map_err(|why| {
+            let limit = humantime::format_duration(self.limit);
+            format!("{} was not ready in {limit} ({why}): {}", slot.name(), slot.where_to_look())
+        })
+    }
+
+    /// The kernel deals each connection to one of the instances that share the port.
+    async fn find(&self, instance: &str) -> Outcome<Status> {
+        for _ in 0..DEALS {
+            let status = ask::status(self.admin).await?;
+            if status.instance == instance {
+                return Ok(status);
+            }
+        }
+        Err("it does not answer".to_owned())
+    }
+}
+
+/// Empty in a file that was written by hand.
+fn instance_in(content: &str) -> &str {
+    let mut words = content.split_whitespace();
+    words.find_map(|word| word.strip_prefix("--instance=")).unwrap_or_default()
+}
+
+const DEALS: usize = 24;
+const LONGEST_EXIT: Duration = Duration::from_secs(45);

@@ -1,0 +1,184 @@
+//! `apilane doctor`: looks at the node, the apiservers and the running proxy, and changes nothing.
+
+mod judge;
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::component::Component;
+use super::config_file::ConfigFile;
+use super::node::{Node, read_pod};
+use super::record::Record;
+use super::{Format, Outcome, ask, say, survey};
+use crate::config::address::BackendAddress;
+use crate::status::Time;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    node: Node,
+    /// The config of a proxy that `install` did not set up
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[arg(long, short, value_enum, default_value_t)]
+    output: Format,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    level: Level,
+    /// Which check found it.
+    check: &'static str,
+    message: String,
+    remedy: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    Warning,
+    Fault,
+}
+
+/// Returns whether there is no fault.
+pub async fn doctor(Options { node, config, output }: Options) -> Outcome<bool> {
+    let mut findings = Vec::new();
+    if let Err(why) = examine(&node, config.unwrap_or(node.config()), &mut findings).await {
+        findings.push(Finding::new(Level::Fault, "config", why, None));
+    }
+    findings.extend(neighbours(&node));
+
+    let count = |level| findings.iter().filter(|finding| finding.level == level).count();
+    let (faults, warnings) = (count(Level::Fault), count(Level::Warning));
+    if output == Format::Json {
+        say(format!(
+            "{:#}",
+            json!({ "faults": faults, "warnings": warnings, "findings": findings })
+        ));
+        return Ok(faults == 0);
+    }
+    for Finding { level, message, remedy, .. } in &findings {
+        let label = match level {
+            Level::Ok => "ok",
+            Level::Warning => "warning",
+            Level::Fault => "FAULT",
+        };
+        say(format!("{label:8}{message}"));
+        remedy.iter().for_each(|remedy| say(format!("        -> {remedy}")));
+    }
+    say(format!("\nfaults: {faults}, warnings: {warnings}"));
+    Ok(faults == 0)
+}
+
+impl Finding {
+    fn new(level: Level, check: &'static str, message: String, remedy: Option<&str>) -> Self {
+        Self { level, check, message, remedy: remedy.map(str::to_owned) }
+    }
+
+    fn ok(check: &'static str, message: String) -> Self {
+        Self::new(Level::Ok, check, message, None)
+    }
+
+    fn warning(check: &'static str, message: String, remedy: &str) -> Self {
+        Self::new(Level::Warning, check, message, Some(remedy))
+    }
+
+    fn fault(check: &'static str, message: String, remedy: &str) -> Self {
+        Self::new(Level::Fault, check, message, Some(remedy))
+    }
+}
+
+/// Fails if the config keeps it from going on.
+async fn examine(node: &Node, path: PathBuf, findings: &mut Vec<Finding>) -> Outcome {
+    let file = ConfigFile::open(path)?;
+    if file.saved.is_none() {
+        return Err(format!(
+            "there is no {}: run `apilane install`, or give --config",
+            file.path.display()
+        ));
+    }
+    let running = ask::status(file.admin()?).await;
+    findings.extend(judge::proxy(&running));
+    components(node, &file, running.is_ok(), findings).await?;
+
+    let config = file.load().0?;
+    findings.push(Finding::ok("config", format!("{} and its keys load", file.path.display())));
+    let on_disk = &config.keys.certificates;
+    findings.extend(on_disk.iter().map(|certificate| judge::expiry(certificate, Time::now())));
+    findings.extend(running.iter().flat_map(|status| judge::loaded(&status.certificates, on_disk)));
+    if let Some(keys) = &config.keys.http {
+        findings.push(judge::serving_name(&keys.serving.cert[0], config.keys.backends.name()));
+        if let Some(apiserver) = node.apiserver()? {
+            findings.push(judge::front_proxy_flags(&apiserver, &keys.front_proxy.cert[0]));
+        }
+    }
+
+    let mut backends = survey::survey(config).await;
+    // The proxy also knows those that the cluster no longer lists.
+    let remembered = running.into_iter().flat_map(|status| status.backends);
+    let remembered: Vec<_> =
+        remembered.filter(|it| backends.iter().all(|seen| seen.address != it.address)).collect();
+    backends.extend(remembered);
+    findings.extend(backends.iter().map(judge::backend));
+    findings.extend(judge::spread(&backends));
+    Ok(())
+}
+
+async fn components(
+    node: &Node,
+    file: &ConfigFile,
+    runs: bool,
+    findings: &mut Vec<Finding>,
+) -> Outcome {
+    let (proxy, with_kubelet) =
+        (file.listener()?, Record::load(node)?.is_some_and(|record| record.kubelet));
+    for component in Component::all(node) {
+        let (name, path) = (component.name, component.kubeconfig.display());
+        let points_here = component.points_at(proxy);
+        if component.is_kubelet() && !with_kubelet && points_here != Ok(true) {
+            continue;
+        }
+        let examined = async {
+            let user = component.user(None)?;
+            findings.extend(user.certificate.iter().map(|it| judge::expiry(it, Time::now())));
+            if !points_here? {
+                let message = format!("{path} bypasses apilane: it points at {}", user.server);
+                return Ok(Finding::fault("kubeconfig", message, "run `apilane install`"));
+            }
+            if runs && let Err(why) = user.identity(&BackendAddress::Ip(proxy)).await {
+                let remedy = "check its tls-server-name (`apilane install` sets it), its CA and its certificate";
+                return Ok(Finding::fault(
+                    "kubeconfig",
+                    format!("{path} does not work: {why}"),
+                    remedy,
+                ));
+            }
+            if runs && component.is_stale(proxy).await? {
+                let message = format!("{name} runs, but is not connected to apilane");
+                return Ok(Finding::fault(
+                    "kubeconfig",
+                    message,
+                    "restart it, or run `apilane install`",
+                ));
+            }
+            Outcome::Ok(Finding::ok("kubeconfig", format!("{path} points at apilane")))
+        };
+        let finding = examined
+            .await
+            .unwrap_or_else(|why| Finding::new(Level::Fault, "kubeconfig", why, None));
+        findings.push(finding);
+    }
+    Ok(())
+}
+
+fn neighbours(node: &Node) -> Vec<Finding> {
+    let entries = std::fs::read_dir(node.manifests()).into_iter().flatten().flatten();
+    let visible = entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
+    let mut paths: Vec<_> = visible.map(|entry| entry.path()).collect();
+    paths.sort();
+    let pods = paths.iter().filter_map(|path| Some((path, read_pod(path).ok()??)));
+    pods.flat_map(|(path, pod)| judge::probes(path, &pod)).collect()
+}

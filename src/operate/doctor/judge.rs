@@ -1,0 +1,195 @@
+//! From what doctor saw to what it says. Pure.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rustls::pki_types::{CertificateDer, ServerName};
+use serde_json::Value;
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use super::Finding;
+use crate::kube::version::Minor;
+use crate::operate::node::{Apiserver, strings};
+use crate::operate::status::span;
+use crate::operate::{Outcome, survey};
+use crate::status::{Backend, Certificate, Status, Time};
+
+pub(super) fn proxy(running: &Outcome<Status>) -> Vec<Finding> {
+    let status = match running {
+        Ok(status) => status,
+        Err(why) => {
+            let remedy = "see /var/log/pods/kube-system_apilane-* or `journalctl -u apilane`, or run `apilane install`";
+            return vec![Finding::fault("proxy", format!("apilane is not running: {why}"), remedy)];
+        }
+    };
+    let mut findings = vec![match status.ready {
+        true => Finding::ok("proxy", format!("apilane {} is running", status.version)),
+        false => Finding::fault(
+            "proxy",
+            "apilane has no usable backend".into(),
+            "see the backends below",
+        ),
+    }];
+    if let Some(why) = &status.config.error {
+        let remedy = "mend that; if the pod lacks a file, `apilane install` mounts it";
+        findings.push(Finding::fault(
+            "reload",
+            format!("the old config still runs: {why}"),
+            remedy,
+        ));
+    }
+    if let Some(count) =
+        status.worker_restarts.map(|it| it.exited + it.stuck).filter(|&count| count > 0)
+    {
+        let remedy = "look for `restarting the worker` in its log";
+        findings.push(Finding::warning("proxy", format!("workers replaced: {count}"), remedy));
+    }
+    findings.extend(status.discovery.iter().filter_map(|source| {
+        let message = format!("discovery ({}) fails: {}", source.source, source.error.as_ref()?);
+        Some(Finding::warning(
+            "discovery",
+            message,
+            "new apiservers are not found until this is mended",
+        ))
+    }));
+    findings
+}
+
+pub(super) fn expiry(certificate: &Certificate, now: Time) -> Finding {
+    let Certificate { role, not_after, .. } = certificate;
+    let name = format!("the {role} certificate in {}", certificate.path.display());
+    let remedy = match role.ends_with("ca") {
+        true => "rotate the cluster's CA",
+        false => "run `kubeadm certs renew all`, and restart the control plane's pods",
+    };
+    let expires = format!("{name} expires in {}", span(now, *not_after));
+    match not_after.0.duration_since(now.0) {
+        Err(_) => Finding::fault(
+            "expiry",
+            format!("{name} expired {} ago", span(*not_after, now)),
+            remedy,
+        ),
+        Ok(left) if left < SOON => Finding::warning("expiry", expires, remedy),
+        Ok(_) => Finding::ok("expiry", expires),
+    }
+}
+
+pub(super) fn loaded(loaded: &[Certificate], on_disk: &[Certificate]) -> Vec<Finding> {
+    let differs = |file: &&Certificate| {
+        loaded.iter().any(|it| it.role == file.role && it.sha256 != file.sha256)
+    };
+    let remedy = "if this lasts beyond a few seconds, the file was replaced by a rename, which a pod's \
+        mount does not follow: stop apilane's container, and the kubelet starts a new one";
+    let stale = on_disk.iter().filter(differs).map(|file| {
+        let message =
+            format!("the loaded {} certificate differs from {}", file.role, file.path.display());
+        Finding::fault("loaded", message, remedy)
+    });
+    stale.collect()
+}
+
+pub(super) fn serving_name(leaf: &CertificateDer<'_>, name: &ServerName<'_>) -> Finding {
+    let parsed = webpki::EndEntityCert::try_from(leaf);
+    let name_text = name.to_str();
+    if parsed.as_ref().is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok()) {
+        return Finding::ok("names", format!("the serving certificate is valid for {name_text}"));
+    }
+    let names: Vec<_> = parsed.iter().flat_map(|leaf| leaf.valid_dns_names()).collect();
+    let message =
+        format!("the serving certificate is not valid for {name_text}, but for {names:?}");
+    Finding::fault("names", message, NAME_REMEDY)
+}
+
+pub(super) fn front_proxy_flags(apiserver: &Apiserver, leaf: &CertificateDer<'_>) -> Finding {
+    let missing = apiserver.missing_front_proxy_flags();
+    if !missing.is_empty() {
+        let message = format!("the apiserver lacks {}", missing.join(", "));
+        return Finding::fault(
+            "front-proxy",
+            message,
+            "add that, or run `apilane install --mode tcp`",
+        );
+    }
+    let name = X509Certificate::from_der(leaf).ok().and_then(|(_, leaf)| {
+        Some(leaf.subject().iter_common_name().last()?.as_str().ok()?.to_owned())
+    });
+    let (name, allowed) = (name.unwrap_or_default(), apiserver.list("requestheader-allowed-names"));
+    if allowed.is_empty() || allowed.contains(&&*name) {
+        return Finding::ok("front-proxy", format!("the apiserver's flags admit {name}"));
+    }
+    let message = format!("the apiserver's --requestheader-allowed-names lacks {name:?}");
+    Finding::fault("front-proxy", message, "add it there, or name the right certificate")
+}
+
+pub(super) fn backend(backend: &Backend) -> Finding {
+    let (complaint, fails) = (survey::complaint(backend), |name| {
+        backend.failing_checks.iter().any(|it| it.starts_with(name))
+    });
+    let remedy = match &*backend.state {
+        "ready" if !backend.judged => "let probes through, as above",
+        _ if survey::serves(backend) => {
+            let version = backend.version.as_deref().unwrap_or("of an unknown version");
+            return Finding::ok("backend", format!("{} ({version}) is ready", backend.address));
+        }
+        "ready" => "it takes no request made with a certificate until that is mended",
+        _ if matches!(&*backend.source, "unlisted" | "removed") => {
+            return Finding::warning(
+                "backend",
+                complaint,
+                "the cluster no longer lists it; start it, or wait until it is forgotten",
+            );
+        }
+        _ if backend.why.contains("certificate") => NAME_REMEDY,
+        _ if fails("etcd") => "look at that node's etcd",
+        "down" => {
+            "start that apiserver or open the way to it; if it is gone for good, take it out of `backends`"
+        }
+        _ => "see that apiserver's log",
+    };
+    Finding::fault("backend", complaint, remedy)
+}
+
+/// Whether the components have anywhere to fail over to.
+pub(super) fn spread(backends: &[Backend]) -> Option<Finding> {
+    let minor = |backend: &Backend| Minor::parse(backend.version.as_ref()?);
+    let (oldest, newest) =
+        (backends.iter().filter_map(minor).min(), backends.iter().filter_map(minor).max());
+    if let Some((oldest, newest)) = oldest.zip(newest).filter(|(oldest, newest)| oldest != newest) {
+        let message = format!(
+            "the apiservers run {oldest} to {newest}, and a component never fails over to an older one"
+        );
+        let level = if newest.0 - oldest.0 > 1 { Finding::fault } else { Finding::warning };
+        return Some(level("skew", message, "finish the upgrade (see also failover.skew)"));
+    }
+    let message = "there is only one apiserver, so nothing to fail over to".to_owned();
+    (backends.len() == 1).then(|| {
+        Finding::warning(
+            "backend",
+            message,
+            "join more control-plane nodes, or list them in `backends`",
+        )
+    })
+}
+
+/// Images have lost their shells before, and the kubelet then restarts the pod for ever.
+pub(super) fn probes(path: &Path, pod: &Value) -> Vec<Finding> {
+    let containers = pod["spec"]["containers"].as_array().into_iter().flatten();
+    let probes = containers.flat_map(|it| {
+        ["livenessProbe", "readinessProbe", "startupProbe"].map(|kind| (kind, &it[kind]))
+    });
+    let with_shell = probes.filter_map(|(kind, probe)| {
+        let command = strings(&probe["exec"]["command"]);
+        let is_shell = |word: &&String| {
+            matches!(word.rsplit('/').next(), Some("sh" | "bash" | "ash" | "dash"))
+        };
+        let shell = command.iter().take(2).find(is_shell)?;
+        let message =
+            format!("{}: its {kind} needs {shell}, which the image may lack", path.display());
+        Some(Finding::warning("neighbour", message, "use an httpGet probe, as kubeadm does"))
+    });
+    with_shell.collect()
+}
+
+const SOON: Duration = Duration::from_secs(30 * 24 * 3600);
+const NAME_REMEDY: &str =
+    "check tls.ca, and set tls.server_name to a name that every apiserver's certificate has";

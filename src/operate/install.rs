@@ -1,0 +1,256 @@
+//! `apilane install`. Each step does only what is not so yet, which makes it the upgrade too, and
+//! the way to finish after a kill.
+
+use std::time::{Duration, SystemTime};
+
+use super::component::Component;
+use super::deploy::{Deployer, Slot};
+use super::journal::{self, Journal};
+use super::plan::{Choices, Plan};
+use super::record::Record;
+use super::{Outcome, ask, print, say, survey};
+use crate::config::Mode;
+use crate::config::address::BackendAddress;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    choices: Choices,
+    #[command(flatten)]
+    care: Care,
+}
+
+#[derive(clap::Args)]
+pub struct Care {
+    /// Print what would change, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Leave the components running as they are
+    #[arg(long)]
+    pub no_restart: bool,
+    /// How long to wait for a pod, a unit or a component to start
+    #[arg(long, value_name = "DURATION", default_value = "3m", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
+}
+
+pub async fn install(Options { choices, care }: Options) -> Outcome {
+    let _lock = (!care.dry_run).then(|| journal::lock(&choices.node)).transpose()?;
+    check_node(&choices)?;
+    let mut plan = Plan::make(&choices).await?;
+    plan.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+    remember_originals(&mut plan)?;
+    let witness = check_cluster(&plan).await;
+    if care.dry_run {
+        print::install_diff(&plan)?;
+        return witness.map(drop).map_err(|why| format!("install would refuse: {why}"));
+    }
+    let witness = witness.map_err(|why| format!("{why}\nNothing was changed."))?;
+
+    let deployer =
+        Deployer { node: plan.node.clone(), admin: plan.config.admin()?, limit: care.timeout };
+    let mut journal = Journal::new(deployer);
+    let outcome = match apply(&plan, &mut journal, &witness, !care.no_restart).await {
+        Ok(()) => conclude(&plan, journal.has_changes()).await,
+        Err(error) => Err(journal.roll_back(error).await),
+    };
+    tidy(&plan)?;
+    outcome
+}
+
+fn check_node(choices: &Choices) -> Outcome {
+    let (node, components) = (&choices.node, Component::all(&choices.node));
+    let kubelet = choices.kubelet || Record::load(node)?.is_some_and(|record| record.kubelet);
+    let folder = node.folder().display();
+    match components.iter().partition::<Vec<_>, _>(|component| component.is_kubelet()) {
+        _ if components.is_empty() => Err(format!(
+            "{folder} has none of kubeadm's kubeconfigs: run `kubeadm init` or `join` first, or give --kubernetes-dir"
+        )),
+        (none, _) if kubelet && none.is_empty() => {
+            Err(format!("{folder} has no kubelet.conf: leave out --kubelet"))
+        }
+        (_, none) if !kubelet && none.is_empty() => {
+            Err("this is a worker, where only the kubelet can use apilane: give --kubelet"
+                .to_owned())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Also shows that each edit can be taken back.
+fn remember_originals(plan: &mut Plan) -> Outcome {
+    let (target, proxy) = (plan.config.target()?, plan.config.listener()?);
+    for component in &plan.components {
+        let (now, edited) = (component.target()?, component.pointed_at(&target)?);
+        if super::repoint::repoint(&edited, &now) != Ok(component.text()?) {
+            return Err(format!(
+                "{} could not be given back byte for byte: put its `server` in quotes",
+                component.kubeconfig.display()
+            ));
+        }
+        // One that points at a port which we had earlier is not an original either.
+        let was_ours = now.server.parse::<BackendAddress>().is_ok_and(|server| {
+            matches!(server, BackendAddress::Ip(address) if address.ip().is_loopback())
+                && plan.record.originals.contains_key(component.file_name)
+        });
+        if !component.points_at(proxy)? && !was_ours {
+            plan.record.originals.insert(component.file_name.to_owned(), now);
+        }
+    }
+    Ok(())
+}
+
+/// Returns an apiserver to compare the proxy with.
+async fn check_cluster(plan: &Plan) -> Outcome<BackendAddress> {
+    if plan.config.terminates() {
+        let missing =
+            plan.apiserver.as_ref().map(|it| it.missing_front_proxy_flags()).unwrap_or_default();
+        if !missing.is_empty() {
+            return Err(format!(
+                "the apiserver lacks {}: add that, or give --mode tcp",
+                missing.join(", ")
+            ));
+        }
+        if Component::all(&plan.node).iter().all(Component::is_kubelet) {
+            return Err("http mode is for control-plane nodes: give --mode tcp".to_owned());
+        }
+    }
+    check_ports(plan).await?;
+    let backends = survey::survey(plan.config.load().0?).await;
+    for backend in &backends {
+        let place = if backend.local { " (local)" } else { "" };
+        say(format!("found {}{place}: {}", backend.address, backend.state));
+    }
+    if let Some(backend) = backends.iter().find(|backend| !backend.judged) {
+        return Err(format!(
+            "probes cannot tell whether {} is ready, since it refuses them: allow anonymous requests \
+             to /readyz, use --mode http, or set `kubeconfig` in {}",
+            backend.address,
+            plan.config.path.display()
+        ));
+    }
+    match backends.iter().find(|backend| survey::serves(backend)) {
+        Some(backend) => backend.address.parse(),
+        None => {
+            let complaints: Vec<_> = backends.iter().map(survey::complaint).collect();
+            Err(format!("no apiserver can serve through apilane. {}", complaints.join("; ")))
+        }
+    }
+}
+
+/// Only a supervised apilane shares its ports.
+async fn check_ports(plan: &Plan) -> Outcome {
+    let admin = plan.config.admin()?;
+    if ask::status(admin).await.is_ok_and(|status| status.worker_restarts.is_some()) {
+        return Ok(());
+    }
+    for address in [plan.config.listener()?, admin] {
+        if crate::net::socket::listen(address, true).is_err() {
+            return Err(format!(
+                "cannot listen on {address}: stop the program that has it, or choose other ports in {}",
+                plan.config.path.display()
+            ));
+        }
+    }
+    Ok(())
+}
+
+async fn apply(
+    plan: &Plan,
+    journal: &mut Journal,
+    witness: &BackendAddress,
+    restart: bool,
+) -> Outcome {
+    journal.write(&Record::path(&plan.node), &plan.record.text())?;
+    if let Some(binary) = &plan.binary {
+        journal::write(&plan.node, &binary.path, &binary.content, false)?;
+    }
+    if let Some(state) = plan.config.state_dir() {
+        std::fs::create_dir_all(&state).map_err(|error| super::cannot("make", &state, &error))?;
+    }
+    let began = SystemTime::now();
+    let reconfigured = journal.write(&plan.config.path, &plan.config.text())?;
+    let since = if reconfigured { began } else { SystemTime::UNIX_EPOCH };
+
+    // A static pod restarts when its file changes or is renamed, and is then away for longer than a
+    // lease lasts. So another holds the ports meanwhile.
+    let main = plan.slot();
+    let replaces = main.content(&plan.node)?.is_some_and(|old| old != plan.render(main));
+    for slot in replaces.then_some(Slot { is_next: true, ..main }).into_iter().chain([main]) {
+        journal.set_slot(slot, Some(&plan.render(slot))).await?;
+        journal.deployer.await_ready(slot, since).await?;
+        prove_identities(plan, witness, slot == main).await?;
+    }
+
+    let (target, proxy) = (plan.config.target()?, plan.config.listener()?);
+    for component in &plan.components {
+        journal.move_component(component, &component.pointed_at(&target)?, proxy, restart).await?;
+    }
+    for slot in Slot::all().into_iter().filter(|&slot| slot != main) {
+        journal.set_slot(slot, None).await?;
+    }
+    Ok(())
+}
+
+async fn prove_identities(plan: &Plan, witness: &BackendAddress, tell: bool) -> Outcome {
+    let (proxy, target) = (BackendAddress::Ip(plan.config.listener()?), plan.config.target()?);
+    for component in &plan.components {
+        let (name, user) = (component.name, component.user(target.tls_server_name.as_deref())?);
+        let failed =
+            |why| format!("{name}'s credentials do not work ({why}): run `apilane doctor`");
+        let direct = user.identity(witness).await.map_err(failed)?;
+        if direct.is_none() && plan.config.mode() == Some(Mode::Http) {
+            return Err(format!(
+                "{witness} will not say who {name} is, as before 1.28: give --mode tcp"
+            ));
+        }
+        // Often enough to meet each instance that shares the port.
+        for _ in 0..PROOFS {
+            let proxied = super::retry(HANDOVER, async || user.identity(&proxy).await)
+                .await
+                .map_err(failed)?;
+            if proxied != direct {
+                let [proxied, direct] = [proxied, direct].map(Option::unwrap_or_default);
+                return Err(format!(
+                    "{name} would be {proxied:?} through apilane, but is {direct:?} directly: give --mode tcp"
+                ));
+            }
+        }
+        if let Some([user, ..]) = direct.as_deref().filter(|_| tell) {
+            say(format!("{name} is {user} both directly and through apilane"));
+        }
+    }
+    Ok(())
+}
+
+async fn conclude(plan: &Plan, changed: bool) -> Outcome {
+    let proxy = plan.config.listener()?;
+    for component in &plan.components {
+        if component.is_stale(proxy).await? {
+            say(format!("{} does not use apilane until it is restarted", component.name));
+        }
+    }
+    let mode = plan.config.mode().unwrap_or_default().name();
+    let how = if changed { "is installed" } else { "was already installed, and no file changed" };
+    say(format!("apilane {how}: {mode} mode on {proxy}. `apilane status` shows it."));
+    Ok(())
+}
+
+/// Removes the binaries that nothing runs, and all that a first install which failed has left.
+fn tidy(plan: &Plan) -> Outcome {
+    let contents: Outcome<Vec<_>> =
+        Slot::all().iter().map(|slot| slot.content(&plan.node)).collect();
+    let in_use: String = contents?.into_iter().flatten().collect();
+    for copy in std::fs::read_dir(plan.node.programs()).into_iter().flatten().flatten() {
+        if !in_use.contains(&*copy.file_name().to_string_lossy()) {
+            journal::remove(&copy.path())?;
+        }
+    }
+    if !Record::path(&plan.node).exists() {
+        super::uninstall::remove_leftovers(&plan.node)?;
+    }
+    Ok(())
+}
+
+const PROOFS: usize = 8;
+/// The instance that a connection met may be the one that is stopping.
+const HANDOVER: Duration = Duration::from_secs(3);

@@ -1,0 +1,163 @@
+//! Makes changes to a node, and can take them back in reverse order.
+//!
+//! It lives in memory only. After a kill there is nothing to replay: each command looks at how
+//! things are, and does what is left.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::component::Component;
+use super::deploy::{Deployer, Slot};
+use super::node::Node;
+use super::{Outcome, cannot, read, say};
+use crate::disk;
+
+pub struct Journal {
+    pub deployer: Deployer,
+    undo: Vec<Undo>,
+}
+
+enum Undo {
+    File(PathBuf, Option<String>),
+    Slot(Slot, Option<String>),
+    /// Comes after the undoing of its kubeconfig.
+    Restart(Component, SocketAddr),
+}
+
+impl Journal {
+    pub fn new(deployer: Deployer) -> Self {
+        Self { deployer, undo: Vec::new() }
+    }
+
+    /// Returns whether that changed it.
+    pub fn write(&mut self, path: &Path, content: &str) -> Outcome<bool> {
+        let old = read(path)?;
+        let changed = write(&self.deployer.node, path, content.as_bytes(), true)?;
+        self.undo.extend(changed.then(|| Undo::File(path.to_owned(), old)));
+        Ok(changed)
+    }
+
+    pub async fn set_slot(&mut self, slot: Slot, content: Option<&str>) -> Outcome {
+        let old = slot.content(&self.deployer.node)?;
+        self.undo.extend((old.as_deref() != content).then_some(Undo::Slot(slot, old)));
+        match content {
+            Some(content) => self.deployer.place(slot, content).await,
+            None => self.deployer.remove(slot).await,
+        }
+    }
+
+    /// Gives a component this kubeconfig. With `restart`, also sees to it that it uses it.
+    pub async fn move_component(
+        &mut self,
+        component: &Component,
+        kubeconfig: &str,
+        proxy: SocketAddr,
+        restart: bool,
+    ) -> Outcome {
+        if restart && component.text()? != kubeconfig {
+            self.undo.push(Undo::Restart(component.clone(), proxy));
+        }
+        self.write(&component.kubeconfig, kubeconfig)?;
+        if restart {
+            component.bring_up_to_date(proxy, self.deployer.limit).await?;
+        }
+        Ok(())
+    }
+
+    pub fn has_changes(&self) -> bool {
+        !self.undo.is_empty()
+    }
+
+    /// Undoes everything, and returns the error to report. If a step fails it stops there, so that a
+    /// component which could not be moved back keeps its proxy.
+    pub async fn roll_back(mut self, error: String) -> String {
+        if self.undo.is_empty() {
+            return format!("{error}\nNothing was changed.");
+        }
+        say("that failed, so all is being put back");
+        while let Some(step) = self.undo.pop() {
+            if let Err(stuck) = self.take_back(step).await {
+                return format!(
+                    "{error}\nPutting things back failed too: {stuck}\nMend that, then run `apilane install` or `apilane uninstall`."
+                );
+            }
+        }
+        format!("{error}\nAll is as it was before.")
+    }
+
+    async fn take_back(&self, step: Undo) -> Outcome {
+        let deployer = &self.deployer;
+        match step {
+            Undo::File(path, Some(old)) => {
+                write(&deployer.node, &path, old.as_bytes(), true).map(drop)
+            }
+            Undo::File(path, None) => remove(&path),
+            Undo::Slot(slot, None) => deployer.remove(slot).await,
+            Undo::Slot(slot, Some(old)) => {
+                // The config first, or the old instance may be unable to start.
+                let config = self.undo.iter().find_map(|step| match step {
+                    Undo::File(path, Some(old)) if *path == deployer.node.config() => {
+                        Some((path, old))
+                    }
+                    _ => None,
+                });
+                if let Some((path, old)) = config {
+                    write(&deployer.node, path, old.as_bytes(), true)?;
+                }
+                deployer.place(slot, &old).await?;
+                deployer.await_ready(slot, SystemTime::UNIX_EPOCH).await
+            }
+            Undo::Restart(component, proxy) => {
+                component.bring_up_to_date(proxy, deployer.limit).await
+            }
+        }
+    }
+}
+
+/// Keeps other installs out until it is dropped, and clears away what a killed one left.
+pub fn lock(node: &Node) -> Outcome<File> {
+    let folder =
+        File::open(node.folder()).map_err(|error| cannot("open", node.folder(), &error))?;
+    folder.try_lock().map_err(|_| "another install or uninstall is running: wait for it")?;
+    for folder in [node.folder(), node.units(), &node.home()] {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        for draft in
+            entries.filter(|it| it.file_name().to_string_lossy().starts_with(disk::DRAFT_PREFIX))
+        {
+            let _ = fs::remove_file(draft.path());
+        }
+    }
+    Ok(folder)
+}
+
+/// Returns whether that changed it. Unless `beside`, the draft is made in kubeadm's folder: the
+/// kubelet must never see one among the manifests.
+pub fn write(node: &Node, path: &Path, content: &[u8], beside: bool) -> Outcome<bool> {
+    if fs::read(path).is_ok_and(|old| old == content) {
+        return Ok(false);
+    }
+    let mode = if path.starts_with(node.programs()) {
+        0o755
+    } else if beside {
+        0o644
+    } else {
+        0o600
+    };
+    let written = fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| disk::replace(path, content, mode, (!beside).then_some(node.folder())));
+    written.map_err(|error| cannot("write", path, &error))?;
+    say(format!("wrote {}", path.display()));
+    Ok(true)
+}
+
+pub fn remove(path: &Path) -> Outcome {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    match removed {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
+        removed => removed.map_err(|error| cannot("remove", path, &error))?,
+    }
+    say(format!("removed {}", path.display()));
+    Ok(())
+}

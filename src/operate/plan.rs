@@ -1,0 +1,217 @@
+//! Works out what a node should have, from the flags, the last install and the node itself.
+
+use std::path::PathBuf;
+
+use super::component::Component;
+use super::config_file::ConfigFile;
+use super::deploy::Slot;
+use super::node::{Apiserver, Node};
+use super::pod::Pod;
+use super::program::{Binary, find_sandbox_image, guess_sandbox_image};
+use super::record::Record;
+use super::unit::Unit;
+use super::{Outcome, fingerprint};
+use crate::config::Mode;
+use crate::config::address::BackendAddress;
+
+/// Each one stays as it was installed, unless it is given.
+#[derive(clap::Args)]
+pub struct Choices {
+    #[command(flatten)]
+    pub node: Node,
+    /// apilane's image [default: none; this binary is mounted into the node's sandbox image]
+    #[arg(long, value_name = "REF", value_parser = image_name, conflicts_with = "kubelet")]
+    image: Option<String>,
+    /// Go back from an image to this binary
+    #[arg(long, conflicts_with = "image")]
+    no_image: bool,
+    /// The node's sandbox (pause) image [default: as the container runtime has it]
+    #[arg(long, value_name = "REF", value_parser = image_name)]
+    sandbox_image: Option<String>,
+    /// [default: http on a control-plane node, tcp on a worker]
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// An apiserver that always stays a backend; repeatable [default: found]
+    #[arg(long, value_name = "HOST:PORT")]
+    backend: Vec<BackendAddress>,
+    /// Repoint the kubelet too, and run apilane as a systemd unit; needed on a worker
+    #[arg(long)]
+    pub kubelet: bool,
+}
+
+pub struct Plan {
+    pub node: Node,
+    pub config: ConfigFile,
+    pub record: Record,
+    pub components: Vec<Component>,
+    /// `None` with an image.
+    pub binary: Option<Binary>,
+    pub apiserver: Option<Apiserver>,
+    pub warnings: Vec<String>,
+    runner: Runner,
+}
+
+enum Runner {
+    Pod(Pod),
+    Unit(Unit),
+}
+
+impl Plan {
+    pub async fn make(choices: &Choices) -> Outcome<Self> {
+        let (node, apiserver) = (choices.node.clone(), choices.node.apiserver()?);
+        let mut record = Record::load(&node)?.unwrap_or_default();
+        record.kubelet |= choices.kubelet;
+        record.image =
+            choices.image.clone().or(record.image).filter(|_| !choices.no_image && !record.kubelet);
+        record.sandbox_image = choices.sandbox_image.clone().or(record.sandbox_image);
+        if record.kubelet && choices.image.is_some() {
+            return Err(
+                "the kubelet uses apilane here, so it runs as a unit and needs no --image".into()
+            );
+        }
+        let mut components = Component::all(&node);
+        components.retain(|component| record.kubelet || !component.is_kubelet());
+
+        let mut config = ConfigFile::open(node.config())?;
+        let is_ours = config
+            .saved
+            .as_ref()
+            .is_none_or(|saved| record.config_fingerprint == Some(fingerprint(saved.as_bytes())));
+        let usual = if apiserver.is_some() || !record.kubelet { Mode::Http } else { Mode::Tcp };
+        config.set_mode(choices.mode.or(config.mode()).unwrap_or(usual));
+        if let Some(kubelet) = components.iter().find(|component| component.is_kubelet())
+            && !config.terminates()
+        {
+            // For discovery, and for probes where anonymous requests are refused.
+            config.fill("kubeconfig", kubelet.kubeconfig.display().to_string());
+        }
+        let backends = backends(choices, &config, apiserver.as_ref(), &components).await?;
+        config.set_backends(&backends);
+        config.fill("state_dir", node.state().display().to_string());
+        if config.terminates() || !config.has("kubeconfig") {
+            config.fill_keys(apiserver.as_ref(), &node.folder().join("pki"));
+        }
+        record.config_fingerprint = is_ours.then(|| fingerprint(config.text().as_bytes()));
+
+        let mut warnings = Vec::new();
+        let binary = record.image.is_none().then(|| Binary::own(&node)).transpose()?;
+        let program =
+            binary.as_ref().map_or(PathBuf::from("/apilane"), |binary| binary.path.clone());
+        let runner = if record.kubelet {
+            let ca_key = node.folder().join("pki/ca.key");
+            Runner::Unit(Unit { program, config: node.config(), state: config.state_dir(), ca_key })
+        } else {
+            Runner::Pod(Pod {
+                image: image(&record, apiserver.as_ref(), &mut warnings)?,
+                libraries: binary.as_ref().map(|_| Binary::libraries()).unwrap_or_default(),
+                program,
+                config: node.config(),
+                admin: config.admin()?,
+                state: config.state_dir(),
+                files: mounted_files(&node, &config)?,
+            })
+        };
+        Ok(Self { node, config, record, components, binary, apiserver, warnings, runner })
+    }
+
+    pub fn slot(&self) -> Slot {
+        Slot { is_unit: matches!(self.runner, Runner::Unit(_)), is_next: false }
+    }
+
+    /// The manifest or unit. Its instance is named after all else that it says.
+    pub fn render(&self, slot: Slot) -> String {
+        let render = |instance: &str| match &self.runner {
+            Runner::Pod(pod) => pod.render(slot.name(), instance),
+            Runner::Unit(unit) => unit.render(instance),
+        };
+        render(&format!("{}-{}", slot.name(), fingerprint(render("").as_bytes())))
+    }
+}
+
+/// A seed stays for ever, so where discovery will find the other apiservers, it is left to.
+async fn backends(
+    choices: &Choices,
+    config: &ConfigFile,
+    apiserver: Option<&Apiserver>,
+    components: &[Component],
+) -> Outcome<Vec<BackendAddress>> {
+    let local = apiserver.map(|apiserver| BackendAddress::Ip(apiserver.address()));
+    let mut backends =
+        if choices.backend.is_empty() { config.backends() } else { choices.backend.clone() };
+    if let Some(local) = local.filter(|local| !backends.contains(local))
+        && (backends.is_empty() || !choices.backend.is_empty() && !names_this_host(&backends))
+    {
+        backends.insert(0, local);
+    }
+    let discovers = config.terminates() || config.has("kubeconfig") || config.has("discovery.dns");
+    if !choices.backend.is_empty() || discovers && !backends.is_empty() {
+        return Ok(backends);
+    }
+
+    let mut fallback = None;
+    for component in components {
+        let user = component.user(None)?;
+        let found = user.apiservers(&user.server).await.into_iter().map(BackendAddress::Ip);
+        let new: Vec<_> = found.filter(|address| !backends.contains(address)).collect();
+        backends.extend(new);
+        fallback = Some(user.server);
+    }
+    backends.extend(fallback.filter(|_| backends.is_empty()));
+    match backends.is_empty() {
+        true => Err("no apiserver was found: name each with --backend".to_owned()),
+        false => Ok(backends),
+    }
+}
+
+fn names_this_host(backends: &[BackendAddress]) -> bool {
+    backends.iter().any(|backend| {
+        let resolved = std::net::ToSocketAddrs::to_socket_addrs(&backend.to_string());
+        resolved.is_ok_and(|mut all| all.any(|address| crate::net::host::owns(address.ip())))
+    })
+}
+
+fn image(
+    record: &Record,
+    apiserver: Option<&Apiserver>,
+    warnings: &mut Vec<String>,
+) -> Outcome<String> {
+    let guess = || {
+        let image = guess_sandbox_image(apiserver?)?;
+        warnings.push(format!(
+            "no container runtime named its sandbox image, so {image} is a guess: see --sandbox-image"
+        ));
+        Some(image)
+    };
+    let named = record.image.clone().or(record.sandbox_image.clone());
+    named.or_else(find_sandbox_image).or_else(guess).ok_or_else(|| {
+        "cannot tell this node's sandbox image: give --sandbox-image, or --image".to_owned()
+    })
+}
+
+/// Those that the config needs from outside its own folder.
+fn mounted_files(node: &Node, config: &ConfigFile) -> Outcome<Vec<PathBuf>> {
+    let mut files = config.key_files();
+    files.extend(config.load().1.paths());
+    files.retain(|file| !file.starts_with(node.home()));
+    files.sort();
+    files.dedup();
+    let ca_key = std::fs::read_to_string(node.folder().join("pki/ca.key")).unwrap_or_default();
+    let holds_it = |file: &&PathBuf| {
+        std::fs::read_to_string(file).is_ok_and(|text| text.contains(ca_key.trim()))
+    };
+    match files.iter().find(holds_it).filter(|_| !ca_key.trim().is_empty()) {
+        Some(file) => Err(format!(
+            "{} holds the CA's key, which the pod must never have: name a file without it",
+            file.display()
+        )),
+        None => Ok(files),
+    }
+}
+
+fn image_name(text: &str) -> Outcome<String> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
+    match !text.is_empty() && text.chars().all(is_allowed) {
+        true => Ok(text.to_owned()),
+        false => Err("write an image's name, such as localhost/apilane:0.1.0".to_owned()),
+    }
+}

@@ -1,0 +1,103 @@
+//! Prints what install would write: for `--dry-run`, and for those who deploy by other means.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use similar::TextDiff;
+
+use super::component::Component;
+use super::config_file::ConfigFile;
+use super::deploy::Slot;
+use super::node::Node;
+use super::plan::{Choices, Plan};
+use super::record::Record;
+use super::repoint::{self, Target};
+use super::{Outcome, read, say};
+
+#[derive(clap::Args)]
+pub struct Manifest {
+    #[command(flatten)]
+    choices: Choices,
+    /// Print the config file that goes with it
+    #[arg(long)]
+    config: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Kubeconfig {
+    /// The kubeconfig, which is not changed
+    file: PathBuf,
+    #[command(flatten)]
+    node: Node,
+}
+
+pub async fn manifest(Manifest { choices, config }: Manifest) -> Outcome {
+    let plan = Plan::make(&choices).await?;
+    if config {
+        return emit(&plan.config.text());
+    }
+    let copy = plan.binary.as_ref().filter(|binary| !binary.path.exists());
+    let copy = copy
+        .map(|binary| format!("copy this binary to {}, or give --image", binary.path.display()));
+    for note in plan.warnings.iter().chain(&copy) {
+        let _ = writeln!(io::stderr(), "apilane: {note}");
+    }
+    emit(&plan.render(plan.slot()))
+}
+
+pub fn kubeconfig(Kubeconfig { file, node }: Kubeconfig) -> Outcome {
+    let text = read(&file)?.ok_or_else(|| format!("there is no {}", file.display()))?;
+    let edited = repoint::repoint(&text, &ConfigFile::open(node.config())?.target()?);
+    emit(&edited.map_err(|error| format!("{}: {error}", file.display()))?)
+}
+
+pub(super) fn install_diff(plan: &Plan) -> Outcome {
+    if let Some(binary) = plan.binary.as_ref().filter(|binary| !binary.path.exists()) {
+        say(format!("would copy this binary to {}", binary.path.display()));
+    }
+    file_diff(&Record::path(&plan.node), &plan.record.text())?;
+    file_diff(&plan.config.path, &plan.config.text())?;
+    for slot in Slot::all() {
+        let content = if slot == plan.slot() { plan.render(slot) } else { String::new() };
+        file_diff(&slot.path(&plan.node), &content)?;
+    }
+    let target = plan.config.target()?;
+    plan.components.iter().try_for_each(|component| kubeconfig_diff(component, &target))
+}
+
+pub(super) fn uninstall_diff(node: &Node, moves: &[(Component, Target)]) -> Outcome {
+    moves.iter().try_for_each(|(component, target)| kubeconfig_diff(component, target))?;
+    Slot::all().iter().try_for_each(|slot| file_diff(&slot.path(node), ""))?;
+    say(format!("would remove {}, apart from a config with your edits", node.home().display()));
+    Ok(())
+}
+
+fn file_diff(path: &Path, new: &str) -> Outcome {
+    diff(path, &read(path)?.unwrap_or_default(), new);
+    Ok(())
+}
+
+/// Of the two settings alone: in JSON, a key can be on the very line that changes.
+fn kubeconfig_diff(component: &Component, new: &Target) -> Outcome {
+    let excerpt = |Target { server, tls_server_name }: &Target| {
+        let name = tls_server_name.as_ref().map(|name| format!("    tls-server-name: {name}\n"));
+        format!("{}    server: {server}\n", name.unwrap_or_default())
+    };
+    diff(&component.kubeconfig, &excerpt(&component.target()?), &excerpt(new));
+    Ok(())
+}
+
+fn diff(path: &Path, old: &str, new: &str) {
+    if old != new {
+        let name = path.display().to_string();
+        let diff = TextDiff::from_lines(old, new).unified_diff().header(&name, &name).to_string();
+        say(diff.replace("\r\n", "\n").trim_end());
+    }
+}
+
+fn emit(text: &str) -> Outcome {
+    let mut out = io::stdout();
+    out.write_all(text.as_bytes())
+        .and_then(|()| out.flush())
+        .map_err(|error| format!("cannot print: {error}"))
+}
