@@ -1,0 +1,9 @@
+//! The commands for operators, on a node made of stand-ins.
+
+mod node;
+
+mod doctor;
+mod failures;
+mod install;
+mod printing;
+mod systemd;

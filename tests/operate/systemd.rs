@@ -1,0 +1,75 @@
+//! A worker, where the kubelet is the client and systemd runs the proxy.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use crate::node::Node;
+
+/// Runs a unit by handing its command to the stand-in kubelet, and notes each call.
+const SYSTEMCTL: &str = r#"#!/bin/bash
+PATH=/usr/bin:/bin
+cd "$(dirname "$0")/.."
+echo "$*" >>calls
+pod=kubernetes/manifests/${*: -1}
+case "$1 $2" in
+"restart apilane"*)
+  words=$(sed -n 's/^ExecStart=//p' "units/$2" | sed 's/ /, /g')
+  echo "spec: {containers: [{command: [$words]}]}" >draft && mv draft "$pod" ;;
+"disable --now") rm -f "$pod" ;;
+esac
+"#;
+
+fn with_systemd(node: Node) -> Node {
+    let path = node.dir.path().join("path/systemctl");
+    // By way of a child, since a file that this process has had open for writing may not run.
+    fs::write(path.with_extension("text"), SYSTEMCTL).unwrap();
+    let mut copy = std::process::Command::new("cp");
+    assert!(copy.arg(path.with_extension("text")).arg(&path).status().unwrap().success());
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    node
+}
+
+#[tokio::test]
+async fn a_worker_gets_a_unit_in_tcp_mode_that_finds_the_apiservers() {
+    let node = with_systemd(Node::worker());
+    node.fail(&["install"], "give --kubelet").await;
+    node.fail(&["install", "--kubelet", "--mode", "http"], "http mode is for control-plane nodes")
+        .await;
+    let before = node.files();
+
+    node.run(&["install", "--kubelet"]).await;
+    assert!(node.read("kubelet.conf").contains(&node.listener.to_string()));
+    let unit = fs::read_to_string(node.dir.path().join("units/apilane.service")).unwrap();
+    assert!(
+        unit.contains("Before=kubelet.service") && unit.contains(" run --supervise "),
+        "{unit}"
+    );
+    let status = node.status().await;
+    assert_eq!(status["listeners"][0]["mode"], "tcp");
+    assert_eq!(status["backends"].as_array().unwrap().len(), 2);
+    let calls = || fs::read_to_string(node.dir.path().join("calls")).unwrap();
+    assert_eq!(calls(), "daemon-reload\nenable apilane.service\nrestart apilane.service\n");
+    assert!(node.run(&["install"]).await.contains("already installed"));
+    assert_eq!(calls().lines().count(), 3);
+
+    node.run(&["uninstall"]).await;
+    assert!(calls().contains("disable --now apilane.service") && node.files() == before);
+}
+
+#[tokio::test]
+async fn adding_the_kubelet_moves_the_proxy_from_its_pod_to_a_unit() {
+    let node = with_systemd(Node::start().await);
+    node.run(crate::node::INSTALL).await;
+    node.write_kubeconfig("kubelet.conf", &node.pki.ca.client("system:node:n", &["system:nodes"]));
+    let output = node.run(&["install", "--kubelet"]).await;
+    assert!(output.find("apilane.service") < output.find("removed"), "{output}");
+    assert!(
+        !node.path("manifests/apilane.yaml").exists() && !output.contains("restarting"),
+        "{output}"
+    );
+    node.expect_components_on(node.listener);
+    let doctor: Value = serde_json::from_str(&node.run(&["doctor", "-o", "json"]).await).unwrap();
+    assert_eq!((&doctor["faults"], &doctor["warnings"]), (&json!(0), &json!(0)));
+}
