@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use apilane_kit::standin::{Answer, Fault};
 use serde_json::json;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, LocalSet};
 
 use crate::node::{INSTALL, Node};
 
@@ -132,7 +132,9 @@ async fn either_command_finishes_after_a_killed_uninstall() {
 async fn after_each_kill(first: &'static [&str], victim: &'static [&str]) {
     for install in [true, false] {
         let tries = (0..STEPS).map(|step| kill_then_finish(first, victim, step, install));
-        let reached = tries.collect::<JoinSet<_>>().join_all().await;
+        let (mut running, local) = (JoinSet::new(), LocalSet::new());
+        tries.for_each(|attempt| drop(running.spawn_local_on(attempt, &local)));
+        let reached = local.run_until(running.join_all()).await;
         let steps = reached.into_iter().filter(|&reached| reached).count();
         assert!((4..STEPS).contains(&steps), "{victim:?} made {steps} changes");
     }
