@@ -6,6 +6,7 @@
 mod aggregation;
 mod components;
 mod identity;
+mod install;
 mod kubectl;
 mod rolling;
 mod shutdown;
@@ -45,6 +46,7 @@ const WITH_KUBEADM_FLAGS: &[Test] = tests![
     identity::rejected_front_proxy_holds_back_certificates_only,
     aggregation::service_that_one_apiserver_cannot_reach_is_served,
     aggregation::dead_service_does_not_multiply_the_load,
+    install::the_scheduler_works_after_each_step_on_a_kubeadm_node,
     components::work_goes_on_without_the_local_apiserver,
     shutdown::open_watches_do_not_delay_an_apiservers_exit,
     rolling::leases_and_watches_outlive_restarts_crashes_and_freezes,
