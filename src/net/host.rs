@@ -1,15 +1,19 @@
 //! This host's own addresses.
 
+use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 
-/// Asks the interfaces, because a bind would succeed on any address where keepalived has turned on
-/// `ip_nonlocal_bind`.
 pub fn owns(ip: IpAddr) -> bool {
+    try_owns(ip).unwrap_or(false)
+}
+
+/// Asks the interfaces, because a bind would succeed on any address where keepalived has turned on
+/// `ip_nonlocal_bind`. That takes a descriptor, so it can fail.
+pub fn try_owns(ip: IpAddr) -> io::Result<bool> {
     let ip = ip.to_canonical();
-    ip.is_loopback()
+    Ok(ip.is_loopback()
         || ip.is_unspecified()
-        || if_addrs::get_if_addrs()
-            .is_ok_and(|all| all.iter().any(|interface| interface.ip() == ip))
+        || if_addrs::get_if_addrs()?.iter().any(|interface| interface.ip() == ip))
 }
 
 pub fn has_ipv6_loopback() -> bool {

@@ -1,7 +1,7 @@
 //! The log, on standard error.
 
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::PIPE_BUF;
@@ -54,11 +54,16 @@ struct Impatient;
 
 impl Write for Impatient {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut out = io::stderr();
+        let mut out = io::stderr().lock();
+        let end_of_last = CUT_SHORT.load(Ordering::Relaxed).then_some(&b"\n"[..]);
         // A pipe that has room at all has room for this much.
-        let written = line.chunks(PIPE_BUF).all(|piece| {
+        let written = end_of_last.into_iter().chain(line.chunks(PIPE_BUF)).all(|piece| {
             let room = poll(&mut [PollFd::new(&out, PollFlags::OUT)], Some(&Timespec::default()));
-            room != Ok(0) && out.write_all(piece).is_ok()
+            let written = room != Ok(0) && out.write_all(piece).is_ok();
+            if written {
+                CUT_SHORT.store(!piece.ends_with(b"\n"), Ordering::Relaxed);
+            }
+            written
         });
         DROPPED.fetch_add((!written).into(), Ordering::Relaxed);
         Ok(line.len())
@@ -70,3 +75,4 @@ impl Write for Impatient {
 }
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
+static CUT_SHORT: AtomicBool = AtomicBool::new(false);

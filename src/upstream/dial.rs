@@ -110,14 +110,16 @@ impl Cluster {
         let (config, backend) = (self.config(), self.backend(id));
         let address = &backend.address;
         let is_local = match (&config.local, address) {
-            (Local::None, _) => false,
-            (Local::Named(named), _) => named == address,
-            (Local::Detect, BackendAddress::Ip(address)) => host::owns(address.ip()),
+            (Local::None, _) => Ok(false),
+            (Local::Named(named), _) => Ok(named == address),
+            (Local::Detect, BackendAddress::Ip(address)) => host::try_owns(address.ip()),
             (Local::Detect, BackendAddress::Name(..)) => {
-                resolved.iter().any(|address| host::owns(address.ip()))
+                resolved.iter().try_fold(false, |any, at| Ok(any || host::try_owns(at.ip())?))
             }
         };
-        self.observe(id, Observation::Local(is_local));
+        if let Ok(is_local) = is_local {
+            self.observe(id, Observation::Local(is_local));
+        }
     }
 
     async fn locate(&self, id: BackendId) -> io::Result<TcpStream> {
