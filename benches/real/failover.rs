@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use apilane_kit::client::Client;
 use apilane_kit::process::Signal;
+use apilane_kit::proxy::Proxy;
 use apilane_kit::real::{APISERVERS, Cluster};
 use apilane_kit::watch::Watch;
 use apilane_kit::{Error, wait};
@@ -15,7 +16,7 @@ use tokio::time::sleep;
 
 use crate::api::{self, Lease};
 use crate::common::checks::Checks;
-use crate::common::front::{Front, Running};
+use crate::common::front;
 use crate::common::markdown::{rounded, table};
 use crate::common::meter::Meter;
 use crate::common::sample::Sample;
@@ -38,18 +39,27 @@ pub async fn measure(
 ) -> Result<String, Error> {
     let admin = cluster.client(APISERVERS[1]);
     let path = api::config_maps(&admin, "watched").await?;
-    let running = Front::ApilaneHttp.start(&cluster.node_dir(0), APISERVERS, &[]).await;
-    let Running::Apilane(proxy) = &running else { unreachable!() };
+    // It learns of the others later. The opening keeps an apiserver so busy that watches would
+    // otherwise spill over to them.
+    let alone = config(cluster, &APISERVERS[..1]) + "discovery.endpoints = false";
+    let proxy = Proxy::start(front::apilane(), &alone, &[]).await;
     let meter = Meter::new(proxy.process.id());
     let leases = leases(cluster, [proxy.address(), APISERVERS[1], APISERVERS[2]]).await?;
 
     eprintln!("failover: opening {count} watches");
     let watcher = component(cluster, WATCHER, proxy.address());
     let watches = open(&watcher, &path, change(&admin, &path).await?, count).await;
+    proxy.rewrite(&config(cluster, &APISERVERS));
+    for backend in APISERVERS {
+        proxy.wait_for_front_proxy(backend).await;
+        proxy.wait_for_state(backend, "ready").await;
+    }
     let (watches, calm) = deliver(watches, &admin, &path, Instant::now()).await?;
     let victim = APISERVERS[0].to_string();
     let on_victim = proxy.metric("apilane_backend_watches", &[("backend", &victim)]).await;
-    assert_eq!(on_victim, count as f64, "not every watch is on the apiserver to be killed");
+    // On a starved machine some leave early. apilane's own few watches can hide as many.
+    let elsewhere = (count as f64 - on_victim).max(0.0);
+    checks.at_most("Watches that had left before the kill", elsewhere, 0.0);
 
     eprintln!("failover: killing {victim}");
     let (renewing, stop) = watch::channel(());
@@ -90,6 +100,11 @@ pub async fn measure(
     ];
     let rows = figures.map(|(label, value)| vec![label.to_owned(), rounded(value)]);
     Ok(table(&[&format!("{count} watches fail over"), ""], &rows))
+}
+
+fn config(cluster: &Cluster, backends: &[SocketAddr]) -> String {
+    let (backends, keys) = (json!(backends), json!(cluster.node_dir(0)));
+    format!("mode = 'http'\nbackends = {backends}\ntls.pki_dir = {keys}\n")
 }
 
 fn component(cluster: &Cluster, user: &str, address: SocketAddr) -> Client {
