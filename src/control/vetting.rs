@@ -26,14 +26,16 @@ pub struct Problem {
 pub async fn vet(cluster: &'static Cluster, id: BackendId) {
     let (config, backend) = (cluster.config(), cluster.backend(id));
     let (mut last_life, mut pause) = (0, FIRST_PAUSE);
+    // Kept between rounds, since a handshake holds up the data thread.
+    let mut line = Line::new(cluster, id, Purpose::Own);
     while config.keys.http.is_some() {
         let life =
             cluster.when(|fleet| fleet.standing(id).rank.map(|_| fleet.standing(id).life)).await;
         if life != std::mem::replace(&mut last_life, life) {
-            pause = FIRST_PAUSE;
+            (pause, line) = (FIRST_PAUSE, Line::new(cluster, id, Purpose::Own));
         }
+        line.adopt_config();
         let outcome = async {
-            let mut line = Line::new(cluster, id, Purpose::Own);
             learn_names(cluster, &mut line, &config.header_names).await?;
             review(&mut line).await
         };
