@@ -14,6 +14,7 @@ use crate::config::address::BackendAddress;
 use crate::kube::endpoints::{self, ENDPOINTS_PATH, SLICES_PATH};
 use crate::net::host;
 use crate::policy::balance::Need;
+use crate::policy::ids::MOST_BACKENDS;
 use crate::policy::roster::{Membership, Roster, Source};
 use crate::status::{self, Time};
 use crate::upstream::cluster::Cluster;
@@ -67,7 +68,7 @@ impl Discovery {
             !config.listens_at(address) && !seeds.iter().any(|&seed| is_same_server(seed, address))
         });
         let found = found.map(|(address, membership)| (BackendAddress::Ip(address), membership));
-        self.seeds().into_iter().chain(found).collect()
+        self.seeds().into_iter().chain(found).take(MOST_BACKENDS).collect()
     }
 
     pub(super) async fn follow_endpoints(&self) {
@@ -91,7 +92,8 @@ impl Discovery {
                     false if answer.status != StatusCode::OK => Err(answer.summary()),
                     false => endpoints::addresses(&answer.body),
                 });
-            self.take(Source::Endpoints, listed).await;
+            let failure = listed.as_ref().err().cloned();
+            self.take(Source::Endpoints, &listed.unwrap_or_default(), failure).await;
             self.pause(if closed { CLOSED_PAUSES } else { 1 }).await;
         }
     }
@@ -108,8 +110,7 @@ impl Discovery {
                     },
                 }
             }
-            self.roster.borrow_mut().add(Source::Dns, &listed);
-            self.take(Source::Dns, failure.map_or(Ok(listed), Err)).await;
+            self.take(Source::Dns, &listed, failure).await;
             self.pause(1).await;
         }
     }
@@ -122,14 +123,15 @@ impl Discovery {
         }
     }
 
-    async fn take(&self, source: Source, listed: Result<Vec<SocketAddr>, String>) {
+    /// After a failure, `listed` may be only a part of the list, so it makes us forget nothing.
+    async fn take(&self, source: Source, listed: &[SocketAddr], failure: Option<String>) {
         let config = self.cluster.config();
-        self.report(source, listed.as_ref().err());
-        let listed = listed.unwrap_or_default();
-        let (forget_after, now) = (config.discovery.forget_after, SystemTime::now());
-        self.roster.borrow_mut().update(source, &listed, forget_after, now);
+        self.report(source, failure.as_ref());
+        let forget_after = failure.map_or(config.discovery.forget_after, |_| Duration::MAX);
+        let believed =
+            self.roster.borrow_mut().update(source, listed, forget_after, SystemTime::now());
         self.looked.notify_one();
-        if let Some(folder) = config.state_dir.as_ref().filter(|_| !listed.is_empty()) {
+        if let Some(folder) = config.state_dir.as_ref().filter(|_| believed) {
             self.saved.save(folder, &self.roster).await;
         }
     }

@@ -76,6 +76,7 @@ impl Saved {
                 (*written, report.last_success, report.error) = (wanted, Some(Time::now()), None)
             }
             Err(error) => {
+                *written = None;
                 let why =
                     format!("cannot write {}: {}: check state_dir", path.display(), error.kind());
                 if report.error.replace(why.clone()).as_ref() != Some(&why) {

@@ -39,30 +39,27 @@ struct Found {
 }
 
 impl Roster {
-    /// Takes addresses from a list that may be only a part of what the source has.
-    pub fn add(&mut self, source: Source, listed: &[SocketAddr]) {
-        let is_usable = |at: &&SocketAddr| at.port() != 0 && !at.ip().is_unspecified();
-        for &address in listed.iter().filter(is_usable).take(MOST_BACKENDS) {
-            match self.0.iter_mut().find(|found| (found.address, found.source) == (address, source))
-            {
-                Some(known) => known.unlisted_since = None,
-                None => self.0.push(Found { address, source, unlisted_since: None }),
-            }
-        }
-    }
-
-    /// Takes a source's whole list. An empty one is not believed.
+    /// Takes a source's list, and says whether it is believed: one with no usable address is not.
     pub fn update(
         &mut self,
         source: Source,
         listed: &[SocketAddr],
         forget_after: Duration,
         now: SystemTime,
-    ) {
+    ) -> bool {
+        // A name server that blocks a name answers 0.0.0.0.
+        let usable = listed.iter().filter(|at| at.port() != 0 && !at.ip().is_unspecified());
+        let listed: Vec<_> = usable.copied().take(MOST_BACKENDS).collect();
         if listed.is_empty() {
-            return;
+            return false;
         }
-        self.add(source, listed);
+        for &address in &listed {
+            match self.0.iter_mut().find(|found| (found.address, found.source) == (address, source))
+            {
+                Some(known) => known.unlisted_since = None,
+                None => self.0.push(Found { address, source, unlisted_since: None }),
+            }
+        }
         self.0.retain_mut(|found| {
             if found.source != source || listed.contains(&found.address) {
                 return true;
@@ -74,6 +71,7 @@ impl Roster {
         });
         self.0.sort_by_key(|found| found.unlisted_since.map(std::cmp::Reverse));
         self.0.truncate(2 * MOST_BACKENDS);
+        true
     }
 
     pub fn forget(&mut self, source: Source) {
@@ -150,6 +148,15 @@ mod tests {
         assert_eq!(hosts(&roster), [(2, Discovered), (1, Unlisted)]);
         update(&mut roster, Source::Endpoints, &[2], 501);
         assert_eq!(hosts(&roster), [(2, Discovered)]);
+    }
+
+    #[test]
+    fn a_list_of_nothing_usable_is_as_good_as_empty() {
+        let mut roster = Roster::default();
+        update(&mut roster, Source::Dns, &[1], 0);
+        let blocked = ["0.0.0.0:6443", "[::]:6443", "10.0.0.2:0"].map(|at| at.parse().unwrap());
+        assert!(!roster.update(Source::Dns, &blocked, Duration::ZERO, SystemTime::now()));
+        assert_eq!(hosts(&roster), [(1, Discovered)]);
     }
 
     #[test]
