@@ -27,9 +27,13 @@ impl Snapshot {
         self.0.iter().map(|(path, _)| path.into())
     }
 
-    /// The same files as they are now.
+    /// The same files as they are now. A pipe, as from `<(command)`, has only one reading.
     pub fn read_again(&self) -> Self {
-        Self(self.0.iter().map(|(path, _)| (path.clone(), std::fs::read(path).ok())).collect())
+        let again = self.0.iter().map(|(path, before)| match std::fs::metadata(path) {
+            Ok(found) if !found.is_file() => (path.clone(), before.clone()),
+            _ => (path.clone(), std::fs::read(path).ok()),
+        });
+        Self(again.collect())
     }
 
     /// With the files of `other` that this one lacks.
