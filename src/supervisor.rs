@@ -62,13 +62,18 @@ impl Supervisor {
             match served {
                 _ if self.stopping => return Ok(ExitCode::SUCCESS),
                 // The first worker has said why it could not start.
+                Ok(Some(1)) if self.handover.last_good.is_none() => {
+                    return Ok(ExitCode::FAILURE);
+                }
                 _ if self.handover.last_good.is_none() => {
-                    return served.map(|()| ExitCode::FAILURE);
+                    served?;
+                    let (_, end) = self.handover.predecessor.take().unwrap_or_default();
+                    return Err(io::Error::other(format!("the first worker ended ({end})")));
                 }
                 Err(error) => {
                     drop(writeln!(io::stderr(), "apilane: cannot start a worker: {error}"))
                 }
-                Ok(()) => {}
+                Ok(_) => {}
             }
             if began.elapsed() > LONGEST_PAUSE {
                 pause = Duration::ZERO;
@@ -81,7 +86,8 @@ impl Supervisor {
         }
     }
 
-    async fn run_worker(&mut self) -> io::Result<()> {
+    /// Returns its exit code, if it has one.
+    async fn run_worker(&mut self) -> io::Result<Option<i32>> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let channel = UnixStream::from_std(ours)?;
@@ -95,12 +101,12 @@ impl Supervisor {
             (restarts.stuck, *predecessor) =
                 (restarts.stuck + 1, Some(("stuck".into(), "killed".into())));
             self.dying.push(worker);
-        } else {
-            let status = worker.wait()?.to_string();
-            (restarts.exited, *predecessor) =
-                (restarts.exited + 1, Some(("exited".into(), status)));
+            return Ok(None);
         }
-        Ok(())
+        let status = worker.wait()?;
+        (restarts.exited, *predecessor) =
+            (restarts.exited + 1, Some(("exited".into(), status.to_string())));
+        Ok(status.code())
     }
 
     async fn attend(&mut self, worker: &Child, channel: UnixStream) -> End {
@@ -111,13 +117,15 @@ impl Supervisor {
         }
         // Counted in our own wake-ups, so that a pause of the whole machine is not the worker's.
         let mut beats_left = BEATS_TO_START;
+        // Until then it has no handler, and SIGHUP would kill it.
+        let mut has_loaded = false;
         loop {
             self.dying.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
             let forward = tokio::select! {
                 biased;
                 _ = self.terminate.recv() => Signal::TERM,
                 _ = self.interrupt.recv() => Signal::TERM,
-                _ = self.hang_up.recv() => Signal::HUP,
+                _ = self.hang_up.recv(), if has_loaded => Signal::HUP,
                 line = lines.next_line() => {
                     match line.ok().flatten().and_then(|line| serde_json::from_str(&line).ok()) {
                         Some(Message::Alive) => beats_left = BEATS_MISSED,
@@ -125,7 +133,7 @@ impl Supervisor {
                             let _ = link::send_socket(lines.get_ref().get_ref(), self.socket(port));
                         }
                         Some(Message::Keep(ports)) => self.sockets.retain(|(port, _)| ports.contains(port)),
-                        Some(Message::Loaded(files)) => self.handover.last_good = Some(files),
+                        Some(Message::Loaded(files)) => (self.handover.last_good, has_loaded) = (Some(files), true),
                         None => return End::Exited,
                     }
                     continue;
