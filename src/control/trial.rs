@@ -13,8 +13,9 @@ use crate::policy::ids::BackendId;
 use crate::upstream::backend::Backend;
 use crate::upstream::cluster::Cluster;
 
-/// The backends that take a new front-proxy identity. `None` if it is the same as before.
-pub struct Passed(Option<Vec<(BackendId, Rc<Backend>)>>);
+/// The backends that take a new front-proxy identity, each in the life in which it did. `None` if
+/// the identity is the same as before.
+pub struct Passed(Option<Vec<(BackendId, u32, Rc<Backend>)>>);
 
 /// Fails if `candidate` would take away backends that serve now.
 pub async fn try_out(cluster: &'static Cluster, candidate: &Config) -> Result<Passed, String> {
@@ -39,6 +40,7 @@ pub async fn try_out(cluster: &'static Cluster, candidate: &Config) -> Result<Pa
     let mut passed = Vec::new();
     for mut line in lines.into_iter().filter(|_| candidate.keys.http.is_some()) {
         let (id, backend) = (line.backend(), cluster.backend(line.backend()));
+        let life = cluster.fleet().standing(id).life;
         if cluster.fleet().health(id).trust == Trust::Accepted {
             vetting::review(&mut line).await.map_err(|problem| {
                 format!(
@@ -46,7 +48,7 @@ pub async fn try_out(cluster: &'static Cluster, candidate: &Config) -> Result<Pa
                     backend.address, problem.message
                 )
             })?;
-            passed.push((id, backend));
+            passed.push((id, life, backend));
         }
     }
     Ok(Passed(Some(passed)))
@@ -56,9 +58,11 @@ impl Passed {
     /// Holds back certificate traffic from the other backends, until they have been vetted again.
     pub fn distrust_the_rest(self, cluster: &Cluster) {
         let (Some(passed), ids) = (self.0, cluster.fleet().ids()) else { return };
-        for id in ids.filter(|id| passed.iter().all(|(other, _)| other != id)) {
+        for id in ids {
             let life = cluster.fleet().standing(id).life;
-            cluster.observe(id, Observation::Trust { trust: Trust::Pending, life });
+            if passed.iter().all(|&(other, its_life, _)| (other, its_life) != (id, life)) {
+                cluster.observe(id, Observation::Trust { trust: Trust::Pending, life });
+            }
         }
     }
 }
