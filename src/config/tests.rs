@@ -107,6 +107,16 @@ fn a_mistake_is_named_with_its_line() {
 }
 
 #[test]
+fn there_may_be_64_backends() {
+    let load = |count| {
+        let names = Vec::from_iter((0..count).map(|number| format!("a{number}")));
+        Folder::new().load(&format!("backends = {names:?}"), Flags::default())
+    };
+    assert_eq!(load(64).unwrap().backends.len(), 64);
+    assert!(load(65).err().unwrap().contains("list at most 64"));
+}
+
+#[test]
 fn files_saved_on_windows_read_the_same() {
     let folder = Folder::new();
     folder.write(
@@ -140,6 +150,8 @@ fn a_kubeconfig_may_be_json_with_everything_embedded() {
 fn a_kubeconfig_that_will_not_do_is_refused_without_its_secrets() {
     for (server, user, expected) in [
         ("https://a:1", "exec: {command: secret}", "`exec` credentials are not supported"),
+        ("https://a:1", "auth-provider: {name: secret}", "`auth-provider` credentials are not"),
+        ("https://a:1", "username: a, password: secret", "`password` credentials are not"),
         ("https://a:1", "token: [secret", "this is not a kubeconfig"),
         ("https://a:1", "client-key-data: secret!", "client-key-data is not base64"),
         ("https://127.0.0.1:6445", "token: secret", "the kubeconfig points at apilane itself"),

@@ -76,7 +76,11 @@ impl Cluster {
 
     /// Returns once the proxy can use all three.
     pub async fn proxy(&self, mode: Mode, config: Config<'_>) -> Proxy {
-        let proxy = self.launch_proxy(mode, config).await;
+        self.proxy_with(mode, config, &[]).await
+    }
+
+    pub async fn proxy_with(&self, mode: Mode, config: Config<'_>, flags: &[&str]) -> Proxy {
+        let proxy = Proxy::start(PROGRAM, &self.toml(mode, config), flags).await;
         for server in self.all() {
             proxy.wait_for_state(server.address(), "ready").await;
             if mode == Mode::Http {
@@ -88,13 +92,17 @@ impl Cluster {
 
     /// Returns as soon as the proxy listens.
     pub async fn launch_proxy(&self, mode: Mode, config: Config<'_>) -> Proxy {
+        Proxy::start(PROGRAM, &self.toml(mode, config), &[]).await
+    }
+
+    /// The whole configuration file. Of two values for a key in `config`, the later counts.
+    pub fn toml(&self, mode: Mode, config: Config<'_>) -> String {
         let mode = format!("'{mode:?}'").to_lowercase();
-        let backends = format!("{:?}", self.all().map(|server| server.address().to_string()));
+        let backends = list(&self.all());
         let pki_dir = format!("{:?}", self.pki.dir());
         let own = [("mode", &*mode), ("backends", &backends), ("tls.pki_dir", &pki_dir)];
         let keys: BTreeMap<_, _> = [BASE, &own, config].concat().into_iter().collect();
-        let lines = keys.iter().map(|(key, value)| format!("{key} = {value}\n"));
-        Proxy::start(PROGRAM, &lines.collect::<String>(), &[]).await
+        keys.iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
     }
 
     /// The user `alice`, by certificate.
@@ -157,6 +165,22 @@ impl Cluster {
         std::fs::write(&path, text).unwrap();
         format!("{path:?}")
     }
+}
+
+/// Their addresses, in TOML.
+pub fn list(servers: &[&StandIn]) -> String {
+    format!("{:?}", Vec::from_iter(servers.iter().map(|server| server.address().to_string())))
+}
+
+/// The value of `listener`, in TOML.
+pub fn listeners(all: &[(SocketAddr, Mode)]) -> String {
+    let entries = all.iter().map(|(at, mode)| format!("{{address = '{at}', mode = '{mode:?}'}},"));
+    format!("[{}]", entries.collect::<String>()).to_lowercase()
+}
+
+/// For a port that must be known beforehand: on a loopback address that no other test has.
+pub fn unused_address() -> SocketAddr {
+    ([127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)], 16445).into()
 }
 
 /// A GET that must get some answer.

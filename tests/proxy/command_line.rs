@@ -1,5 +1,6 @@
 //! Flags, the configuration file, and what a mistake in either prints.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::TcpListener;
 use std::path::Path;
@@ -143,6 +144,35 @@ async fn every_example_configuration_loads() {
 }
 
 #[tokio::test]
+async fn the_manual_lists_exactly_the_keys_that_the_file_takes() {
+    let (mut documented, mut table) = (BTreeSet::new(), None);
+    for line in include_str!("../../docs/configuration.md").lines() {
+        if let Some(heading) = line.strip_prefix("## ") {
+            table = (heading == "Top level").then_some("").or(quoted(heading).next());
+        } else if let Some((table, row)) = table.zip(line.strip_prefix("| ")) {
+            documented
+                .extend(quoted(row.split('|').next().unwrap()).map(|key| format!("{table}{key}")));
+        }
+    }
+
+    // The error for an unknown key lists the known ones.
+    let pki = Pki::generate();
+    let keys_under = async |heading: &str| -> Vec<String> {
+        let output = run(&pki, "check", &format!("{heading}\nunheard_of = 1"), &[]).await.1;
+        let known = output.split_once("unknown field `unheard_of`").unwrap_or_default().1;
+        quoted(known).map(|key| format!("{heading}{key}")).collect()
+    };
+    let mut accepted = BTreeSet::new();
+    for key in keys_under("").await {
+        let mut inner = keys_under(&format!("[{key}]")).await;
+        inner.extend(keys_under(&format!("[[{key}]]")).await);
+        accepted.extend(if inner.is_empty() { vec![key] } else { inner });
+    }
+    assert!(accepted.contains("[[listener]]mode") && accepted.contains("[limits]requests"));
+    assert_eq!(Vec::from_iter(accepted.symmetric_difference(&documented)), [""; 0]);
+}
+
+#[tokio::test]
 async fn check_opens_no_port_and_contacts_nobody() {
     let cluster = Cluster::start();
     let file = format!(
@@ -230,6 +260,11 @@ async fn run(pki: &Pki, command: &str, file: &str, flags: &[&str]) -> (ExitStatu
     program.args([command, "--config"]).arg(config).args(flags);
     let mut process = Process::spawn(program, &log);
     (process.exited(wait::DEADLINE).await, process.log())
+}
+
+/// What stands in backticks.
+fn quoted(text: &str) -> impl Iterator<Item = &str> {
+    text.split('`').skip(1).step_by(2)
 }
 
 async fn expect_mistake(pki: &Pki, command: &str, file: &str, hints: &[&str]) -> String {

@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 use crate::cluster::{PODS, named};
 
 pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/scheduler";
+const REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 /// The defaults of the scheduler and the controller-manager.
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
@@ -33,6 +34,21 @@ impl Traffic {
     pub async fn dials(client: &Client) -> Self {
         let client = client.clone();
         Self::repeat(move || read(client.reconnected())).await
+    }
+
+    /// Asks who it is on one connection. Any answer but `name` and its group `team` is a failure.
+    pub async fn reviews(client: &Client, name: &'static str) -> Self {
+        let client = client.clone();
+        Self::repeat(move || {
+            let client = client.clone();
+            async move {
+                let review = succeed(client.post(REVIEW, &named(""))).await?;
+                let user = &review["status"]["userInfo"];
+                let is_same = user["username"] == name && user["groups"][0] == "team";
+                is_same.then_some(()).ok_or_else(|| format!("taken for {user}").into())
+            }
+        })
+        .await
     }
 
     /// Renews a lease as client-go does: a PUT, and after any failure a GET and another PUT.

@@ -9,7 +9,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Resource, Rlimit, getrlimit, kill_process, prlimit, set_parent_process_death_signal,
+};
 
 use crate::wait;
 
@@ -66,6 +68,12 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
+    /// Sets its soft limit on open files. Those that are open stay open.
+    pub fn limit_descriptors(&self, most: u64) {
+        let limit = Rlimit { current: Some(most), ..getrlimit(Resource::Nofile) };
+        prlimit(Some(Pid::from_child(&self.child)), Resource::Nofile, limit).unwrap();
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         let statm = fs::read_to_string(format!("/proc/{}/statm", self.id())).unwrap();
         let pages: u64 = statm.split(' ').nth(1).unwrap().parse().unwrap();
@@ -83,6 +91,11 @@ impl Drop for Process {
             eprintln!("--- end of {}\n{tail}", self.log.display());
         }
     }
+}
+
+/// For a child's child, which must be alive.
+pub fn signal_id(id: u64, signal: Signal) {
+    kill_process(Pid::from_raw(id as i32).unwrap(), signal).unwrap();
 }
 
 /// Linux sends the death signal when the parent *thread* ends, so one immortal thread forks all.

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 
 use crate::client::Response;
-use crate::process::Process;
+use crate::process::{Process, Signal, signal_id};
 use crate::{Error, wait};
 
 pub struct Proxy {
@@ -22,23 +22,31 @@ pub struct Proxy {
     /// In the order in which they were configured.
     pub listeners: Vec<SocketAddr>,
     pub admin: SocketAddr,
-    dir: TempDir,
+    pub config_file: PathBuf,
+    _dir: TempDir,
 }
 
 impl Proxy {
     /// Runs `program run --config FILE FLAGS...` and waits until it listens.
     ///
-    /// `config` is the file, less its `[log]` table. The admin port is one that the system picks,
-    /// and so is the one listener, unless `config` or `flags` name listeners.
+    /// `config` is the file, less `log.format`. The system picks the ports of the admin listener and
+    /// of one for clients, unless `config` or `flags` name them.
     pub async fn start(program: impl AsRef<OsStr>, config: &str, flags: &[&str]) -> Self {
-        let dir = TempDir::with_prefix("apilane-").unwrap();
-        let file = write_config(&dir, config);
+        Self::start_by(Command::new(program), config, flags).await
+    }
 
-        let mut command = Command::new(program);
-        command.args(["run", "--admin", "127.0.0.1:0", "--config"]);
-        command.arg(&file).args(flags);
+    /// The same for a command that becomes apilane, such as `prlimit ... apilane`.
+    pub async fn start_by(mut command: Command, config: &str, flags: &[&str]) -> Self {
+        let dir = TempDir::with_prefix("apilane-").unwrap();
+        let file = dir.path().join("apilane.toml");
+        fs::write(&file, logging_json(config)).unwrap();
+
+        command.args(["run", "--config"]).arg(&file).args(flags);
+        if !config.contains("admin = ") {
+            command.args(["--admin", "127.0.0.1:0"]);
+        }
         let by_flag = flags.iter().filter(|flag| **flag == "--listen").count();
-        let expected = match (by_flag, config.matches("[[listener]]").count()) {
+        let expected = match (by_flag, config.matches("address = ").count()) {
             (0, 0) => {
                 command.args(["--listen", "127.0.0.1:0"]);
                 1
@@ -54,23 +62,65 @@ impl Proxy {
                 let address = line["address"].as_str().unwrap().parse().unwrap();
                 match line["mode"].as_str() {
                     Some("admin") => admin = Some(address),
+                    Some("metrics") => {}
                     _ => listeners.push(address),
                 }
             }
             (listeners.len() == expected).then_some(listeners).zip(admin)
         })
         .await;
-        Self { process, listeners, admin, dir }
-    }
-
-    /// Replaces the config file, in place. `config` is as for [`Self::start`].
-    pub fn rewrite(&self, config: &str) {
-        write_config(&self.dir, config);
+        Self { process, listeners, admin, config_file: file, _dir: dir }
     }
 
     /// The first listener.
     pub fn address(&self) -> SocketAddr {
         self.listeners[0]
+    }
+
+    /// Rewrites the config file in place, and tells nobody.
+    pub fn rewrite(&self, config: &str) {
+        fs::write(&self.config_file, logging_json(config)).unwrap();
+    }
+
+    /// Makes `change`, sends SIGHUP, and waits until the reload has been logged.
+    pub async fn reload_after(&mut self, change: impl FnOnce(&Self)) {
+        let before = self.logged(RELOADED).len();
+        change(self);
+        self.process.signal(Signal::HUP);
+        wait::until(RELOADED, async || self.logged(RELOADED).len() > before).await;
+    }
+
+    pub async fn reload(&mut self, config: &str) {
+        self.reload_after(|proxy| proxy.rewrite(config)).await;
+    }
+
+    /// Sends SIGHUP, and waits until the reload has failed for a reason that contains `hint`.
+    pub async fn expect_reload_refused(&mut self, hint: &str) {
+        self.process.signal(Signal::HUP);
+        wait::until(&format!("a reload fails with {hint:?}"), async || {
+            self.status().await["config"]["error"].as_str().is_some_and(|why| why.contains(hint))
+        })
+        .await;
+    }
+
+    pub async fn status(&self) -> Value {
+        self.admin_get("/status").await.json()
+    }
+
+    /// Under `--supervise`. Returns the worker's process id.
+    pub async fn signal_worker(&self, signal: Signal) -> u64 {
+        let id = self.status().await["pid"].as_u64().unwrap();
+        signal_id(id, signal);
+        id
+    }
+
+    /// Sends SIGKILL to the worker, and waits until the next one answers.
+    pub async fn crash_worker(&self) {
+        let killed = self.signal_worker(Signal::KILL).await;
+        wait::until("another worker answers", async || {
+            plain_get(self.admin, "/status").await.is_ok_and(|page| page.json()["pid"] != killed)
+        })
+        .await;
     }
 
     /// The fields of each log line whose message contains `message`.
@@ -122,10 +172,11 @@ impl Proxy {
     }
 }
 
-fn write_config(dir: &TempDir, config: &str) -> PathBuf {
-    let file = dir.path().join("apilane.toml");
-    fs::write(&file, format!("{config}\n[log]\nformat = \"json\"\n")).unwrap();
-    file
+const RELOADED: &str = "configuration reloaded";
+
+fn logging_json(config: &str) -> String {
+    let format = if config.contains("log.format") { "" } else { "log.format = 'json'\n" };
+    format!("{format}{config}\n")
 }
 
 fn lines(process: &Process, message: &str) -> Vec<Value> {

@@ -15,7 +15,7 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio::time::timeout;
 
-pub use self::network::{APISERVERS, Cut, enter_private_network};
+pub use self::network::{APISERVERS, Cut, FOURTH, enter_private_network};
 use crate::client::{Client, Protocol};
 use crate::pki::{Credential, Pki};
 use crate::process::Process;
@@ -50,8 +50,8 @@ impl Cluster {
             etcd: spawn_etcd(dir.path()),
             apiservers: NODES.map(|node| {
                 let node_dir = node_dir(dir.path(), node);
-                write_node_keys(&pki, node, &node_dir);
-                spawn_apiserver(node, &node_dir, flags)
+                write_node_keys(&pki, APISERVERS[node], &node_dir);
+                spawn_apiserver(APISERVERS[node], node, &node_dir, flags)
             }),
             admin: pki.ca.client("kubernetes-admin", &["system:masters"]),
             pki,
@@ -72,7 +72,20 @@ impl Cluster {
     /// [`Self::restart`] without the wait.
     pub fn respawn(&mut self, node: usize, flags: &[&str]) {
         self.apiservers[node].kill();
-        self.apiservers[node] = spawn_apiserver(node, &self.node_dir(node), flags);
+        self.apiservers[node] =
+            spawn_apiserver(APISERVERS[node], node, &self.node_dir(node), flags);
+    }
+
+    /// Starts one more apiserver, at [`FOURTH`].
+    pub fn spawn_fourth(&self) -> Process {
+        let dir = self.scratch("fourth");
+        write_node_keys(&self.pki, FOURTH, &dir);
+        spawn_apiserver(FOURTH, 0, &dir, &[])
+    }
+
+    /// Rewrites the node's two leaf pairs in place, key first, as `kubeadm certs renew` does.
+    pub fn renew_keys(&self, node: usize) {
+        write_leaf_pairs(&self.pki, APISERVERS[node], &self.node_dir(node));
     }
 
     /// Kills etcd if it still runs, and starts it on the same data.
@@ -161,16 +174,20 @@ fn node_dir(cluster_dir: &Path, node: usize) -> PathBuf {
 }
 
 /// As on real nodes, the authorities are shared and the two leaf pairs are the node's own.
-fn write_node_keys(pki: &Pki, node: usize, dir: &Path) {
+fn write_node_keys(pki: &Pki, address: SocketAddr, dir: &Path) {
     fs::create_dir(dir).unwrap();
     for file in ["ca.crt", "front-proxy-ca.crt", "sa.key", "sa.pub"] {
         fs::copy(pki.path(file), dir.join(file)).unwrap();
     }
-    let serving = pki.ca.server(&[&APISERVERS[node].ip().to_string()]);
+    write_leaf_pairs(pki, address, dir);
+}
+
+fn write_leaf_pairs(pki: &Pki, address: SocketAddr, dir: &Path) {
+    let serving = pki.ca.server(&[&address.ip().to_string()]);
     let front_proxy = pki.front_proxy_ca.client("front-proxy-client", &[]);
     for (name, pair) in [("apiserver", serving), ("front-proxy-client", front_proxy)] {
-        fs::write(dir.join(format!("{name}.crt")), pair.cert_pem()).unwrap();
         fs::write(dir.join(format!("{name}.key")), pair.key_pem()).unwrap();
+        fs::write(dir.join(format!("{name}.crt")), pair.cert_pem()).unwrap();
     }
 }
 
@@ -195,12 +212,12 @@ fn spawn_etcd(dir: &Path) -> Process {
     Process::spawn(etcd, &dir.join("etcd.log"))
 }
 
-fn spawn_apiserver(node: usize, dir: &Path, flags: &[&str]) -> Process {
-    let ip = APISERVERS[node].ip();
+fn spawn_apiserver(address: SocketAddr, etcd_of: usize, dir: &Path, flags: &[&str]) -> Process {
+    let ip = address.ip();
     let kubeadm = [
         &format!("--bind-address={ip}"),
         &format!("--advertise-address={ip}"),
-        &format!("--etcd-servers=http://{}", etcd_address(node)),
+        &format!("--etcd-servers=http://{}", etcd_address(etcd_of)),
         "--service-cluster-ip-range=10.96.0.0/12",
         "--authorization-mode=Node,RBAC",
         "--enable-admission-plugins=NodeRestriction",

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// An apiserver refuses to advertise a loopback address. These exist only in our namespace.
 pub const APISERVERS: [SocketAddr; 3] = [apiserver(11), apiserver(12), apiserver(13)];
+/// For one that joins later.
+pub const FOURTH: SocketAddr = apiserver(14);
 
 const INSIDE: &str = "APILANE_PRIVATE_NETWORK";
 
@@ -25,7 +27,7 @@ pub fn enter_private_network() {
         panic!("cannot run unshare: {error}");
     }
     administer("ip", &["link", "set", "lo", "up"]);
-    for address in APISERVERS {
+    for address in APISERVERS.into_iter().chain([FOURTH]) {
         let address = format!("{}/32", address.ip());
         administer("ip", &["address", "replace", &address, "dev", "lo"]);
     }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::store::revision_of;
-use super::{Answer, Life, SERVED_BY, Seen, Shutdown, User, events, health};
+use super::{Answer, Life, SERVED_BY, Seen, Shutdown, User, endpoints, events, health};
 
 pub(super) async fn handle(life: &Arc<Life>, seen: &Seen) -> Answer {
     let shutdown = *life.shutdown.borrow();
@@ -40,7 +40,8 @@ async fn route(life: &Arc<Life>, seen: &Seen) -> Answer {
     }
     delay(life.settings().api_delay).await;
     let settings = life.settings();
-    let is_master = user.groups.iter().any(|group| group == "system:masters");
+    let is_in = |wanted| user.groups.iter().any(|group| group == wanted);
+    let is_master = is_in("system:masters");
     match path {
         "/version" => health::version(&settings),
         _ if user.is_anonymous() => forbidden(user),
@@ -49,6 +50,11 @@ async fn route(life: &Arc<Life>, seen: &Seen) -> Answer {
         AUTHENTICATION | API_SERVICES if !is_master => forbidden(user),
         AUTHENTICATION => Answer::json(200, &life.shared.authenticator.config_map(&settings)),
         API_SERVICES => api_services(),
+        SLICES if is_master || user.username == "system:kube-controller-manager" => {
+            endpoints::slices(&settings.published)
+        }
+        ENDPOINTS if is_master || is_in("system:nodes") => endpoints::subsets(&settings.published),
+        SLICES | ENDPOINTS => forbidden(user),
         _ => match Target::parse(path) {
             Some(target) => resource(life, seen, target),
             None => not_found(),
@@ -90,6 +96,8 @@ impl<'a> Target<'a> {
 const AUTHENTICATION: &str =
     "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 const API_SERVICES: &str = "/apis/apiregistration.k8s.io/v1/apiservices";
+const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 
 fn resource(life: &Arc<Life>, seen: &Seen, target: Target<'_>) -> Answer {
     let method = &seen.head.method;

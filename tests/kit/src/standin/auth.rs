@@ -61,6 +61,7 @@ impl Authenticator {
         Some(Peer {
             name: name.and_then(|name| name.as_str().ok()).unwrap_or_default().to_owned(),
             groups: groups.filter_map(|group| Some(group.as_str().ok()?.to_owned())).collect(),
+            certificate: chain[0].clone().into_owned(),
             signed_by_client_ca: self.client_ca.signed(chain),
             signed_by_front_proxy_ca: self.front_proxy_ca.signed(chain),
         })
@@ -91,6 +92,7 @@ impl Authenticator {
 /// A connection's certificate.
 pub(super) struct Peer {
     pub(super) name: String,
+    pub(super) certificate: CertificateDer<'static>,
     groups: Vec<String>,
     signed_by_client_ca: bool,
     signed_by_front_proxy_ca: bool,

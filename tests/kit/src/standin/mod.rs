@@ -6,6 +6,7 @@
 mod answer;
 mod api;
 mod auth;
+mod endpoints;
 mod events;
 mod health;
 mod script;
@@ -59,6 +60,8 @@ pub struct Settings {
     pub cache_stuck_at: Option<u64>,
     /// Each watch sends half of its next event and nothing more.
     pub tears_events: bool,
+    /// The apiservers in the `kubernetes` EndpointSlice and Endpoints.
+    pub published: Vec<SocketAddr>,
 }
 
 impl Default for Settings {
@@ -73,6 +76,7 @@ impl Default for Settings {
             front_proxy_name: "front-proxy-client",
             cache_stuck_at: None,
             tears_events: false,
+            published: Vec::new(),
         }
     }
 }

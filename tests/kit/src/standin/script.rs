@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use http::request::Parts;
+use rustls::pki_types::CertificateDer;
 use tokio::sync::oneshot;
 
 use super::{Answer, Shared, StandIn, User};
@@ -21,6 +22,7 @@ pub struct Seen {
     pub connection: usize,
     /// The common name in that connection's certificate.
     pub peer: Option<String>,
+    pub certificate: Option<CertificateDer<'static>>,
 }
 
 impl Seen {

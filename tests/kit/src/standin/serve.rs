@@ -81,6 +81,7 @@ impl Connection {
             user: authenticate(self.peer.as_ref(), &head.headers, &self.life.settings()),
             connection: self.id,
             peer: self.peer.as_ref().map(|peer| peer.name.clone()),
+            certificate: self.peer.as_ref().map(|peer| peer.certificate.clone()),
             head,
             body,
         });

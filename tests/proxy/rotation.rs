@@ -1,0 +1,168 @@
+//! Certificates and keys change under load, and no request fails or changes its sender.
+
+use std::fs;
+use std::path::Path;
+
+use apilane_kit::client::Client;
+use apilane_kit::pki::{Authority, Credential, Pki};
+use apilane_kit::standin::StandIn;
+use apilane_kit::wait;
+
+use crate::cluster::{Cluster, Mode, PODS, SHORT_OUTAGE_WAIT, get, list, served_by};
+use crate::traffic::Traffic;
+
+const FRONT_PROXY: &str = "front-proxy-client";
+
+#[tokio::test]
+async fn both_pairs_rotate_through_every_half_written_step() {
+    let (cluster, mut proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    let mut watch = cluster.watch(&client).await;
+    let traffic = [Traffic::reviews(&client, "alice").await, Traffic::dials(&client).await];
+    let pki = &cluster.pki;
+    let (serving, front_proxy) = (pki.ca.server(&[]), pki.front_proxy_ca.client(FRONT_PROXY, &[]));
+
+    // kubeadm truncates and rewrites the key, and then the certificate.
+    for (name, pair) in [("apiserver", &serving), (FRONT_PROXY, &front_proxy)] {
+        let (key, cert) = (pair.key_pem(), pair.cert_pem());
+        for (ending, content, hint) in [
+            ("key", "", "holds no PEM private key"),
+            ("key", &key, "does not match"),
+            ("crt", "", "holds no PEM certificate"),
+            ("crt", &cert[..cert.len() / 2], "is damaged"),
+        ] {
+            fs::write(pki.path(&format!("{name}.{ending}")), content).unwrap();
+            proxy.expect_reload_refused(hint).await;
+        }
+        proxy.reload_after(|_| fs::write(pki.path(&format!("{name}.crt")), cert).unwrap()).await;
+    }
+
+    assert!(is_served_with(&client, &serving).await);
+    get(&client, &format!("{PODS}/later")).await;
+    assert_eq!(cluster.seen("/later")[0].certificate.as_ref(), Some(&front_proxy.chain[0]));
+    cluster.expect_alive(&mut watch).await;
+    assert_eq!(cluster.seen("watch=true").len(), 1, "the watch stays where it is");
+    for traffic in traffic {
+        traffic.expect_no_failure().await;
+    }
+    assert!(!proxy.process.log().contains("PRIVATE KEY"));
+}
+
+#[tokio::test]
+async fn certificates_rotate_with_no_signal_and_while_the_config_is_bad() {
+    let (cluster, mut proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    proxy.rewrite("bakends = []");
+    proxy.expect_reload_refused("bakends").await;
+
+    let serving = cluster.pki.ca.server(&[]);
+    cluster.pki.write("apiserver", &serving);
+    wait::until("it is in use", async || is_served_with(&client, &serving).await).await;
+    assert_eq!(proxy.metric("apilane_config_last_reload_successful", &[]).await, 0.0);
+}
+
+#[tokio::test]
+async fn a_front_proxy_certificate_that_would_lose_identities_is_not_taken_into_use() {
+    let (cluster, mut proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    let traffic = Traffic::reviews(&client, "alice").await;
+    let pki = &cluster.pki;
+    for (bad, hint) in [
+        (pki.front_proxy_ca.client("not-an-allowed-name", &[]), "401"),
+        (pki.ca.client(FRONT_PROXY, &["system:masters"]), "it took us for"),
+        (Authority::root("front-proxy-ca").client(FRONT_PROXY, &[]), "401"),
+    ] {
+        pki.write(FRONT_PROXY, &bad);
+        proxy.expect_reload_refused(hint).await;
+        traffic.progress().await;
+        assert!(cluster.seen("").iter().all(|it| it.certificate.as_ref() != Some(&bad.chain[0])));
+    }
+    traffic.expect_no_failure().await;
+}
+
+#[tokio::test]
+async fn a_plain_client_certificate_that_slips_in_during_an_outage_carries_no_request() {
+    let (mut cluster, mut proxy, client) = Cluster::behind(Mode::Http, SHORT_OUTAGE_WAIT).await;
+    let traffic = Traffic::reviews(&client, "alice").await;
+    cluster.kill_all();
+    proxy.wait_for_metric("apilane_backend_state", &[("state", "down")], 3.0).await;
+    let plain = cluster.pki.ca.client(FRONT_PROXY, &["system:masters"]);
+    proxy.reload_after(|_| drop(cluster.pki.write(FRONT_PROXY, &plain))).await;
+
+    cluster.all_mut().into_iter().for_each(StandIn::restart);
+    proxy.wait_for_log("it took us for").await;
+    assert_eq!(get(&client, PODS).await.status, 503);
+    served_by(&cluster.anonymous(&proxy).token("token-bob")).await;
+
+    let good = cluster.pki.front_proxy_ca.client(FRONT_PROXY, &[]);
+    proxy.reload_after(|_| drop(cluster.pki.write(FRONT_PROXY, &good))).await;
+    traffic.progress().await;
+    assert!(cluster.seen("").iter().all(|it| it.certificate.as_ref() != Some(&plain.chain[0])));
+}
+
+#[tokio::test]
+async fn a_client_ca_comes_and_goes_on_open_connections() {
+    let cluster = Cluster::start();
+    let (old, new) = (&cluster.pki.ca, Authority::root("next"));
+    let file = cluster.pki.path("clients.crt");
+    trust(&file, &[old]);
+    let mut proxy = cluster.proxy(Mode::Http, &[("tls.client_ca", &format!("{file:?}"))]).await;
+    let alice = cluster.client(&proxy);
+    let bob = cluster.anonymous(&proxy).certificate(&new.client("bob", &["team"]));
+    served_by(&alice).await;
+    assert_eq!(get(&bob, PODS).await.status, 401);
+
+    proxy.reload_after(|_| trust(&file, &[old, &new])).await;
+    let traffic = Traffic::reviews(&bob, "bob").await;
+    served_by(&alice).await;
+
+    proxy.reload_after(|_| trust(&file, &[&new])).await;
+    assert_eq!(get(&alice, PODS).await.status, 401);
+    traffic.expect_no_failure().await;
+    assert_eq!((alice.dials(), bob.dials()), (1, 1));
+}
+
+#[tokio::test]
+async fn the_apiservers_ca_is_replaced_by_way_of_a_bundle_but_not_by_mistake() {
+    let (mut cluster, next) = (Cluster::start(), Pki::generate());
+    cluster.b = StandIn::start(&next, &cluster.store);
+    let file = cluster.pki.path("servers.crt");
+    trust(&file, &[&cluster.pki.ca]);
+    let backends = list(&[&cluster.a, &cluster.b]);
+    let config = [("tls.ca", &*format!("{file:?}")), ("backends", &backends)];
+    let mut proxy = cluster.launch_proxy(Mode::Http, &config).await;
+    let client = cluster.anonymous(&proxy).token("token-bob");
+    let traffic = Traffic::reads(&client).await;
+    proxy.wait_for_state(cluster.b.address(), "down").await;
+
+    trust(&file, &[&Authority::root("of another cluster")]);
+    proxy.expect_reload_refused("no backend answers with the new keys").await;
+    proxy.reload_after(|_| trust(&file, &[&cluster.pki.ca, &next.ca])).await;
+    proxy.wait_for_state(cluster.b.address(), "ready").await;
+    proxy.reload_after(|_| trust(&file, &[&next.ca])).await;
+    assert_eq!(served_by(&client).await, cluster.b.address());
+    traffic.expect_no_failure().await;
+}
+
+#[tokio::test]
+async fn a_kubeconfigs_certificate_rotates() {
+    let cluster = Cluster::start();
+    let user = |name| cluster.kubeconfig(cluster.a.address(), &cluster.pki.ca.client(name, &[]));
+    let mut proxy = cluster.proxy(Mode::Tcp, &[("kubeconfig", &user("before"))]).await;
+    let traffic = Traffic::dials(&cluster.client(&proxy)).await;
+
+    proxy.reload_after(|_| drop(user("after"))).await;
+    wait::until("probes carry it", async || {
+        cluster.a.seen_own("/readyz").last().unwrap().peer.as_deref() == Some("after")
+    })
+    .await;
+    traffic.expect_no_failure().await;
+    assert_eq!(proxy.metric("apilane_backend_ejections_total", &[]).await, 0.0);
+}
+
+async fn is_served_with(client: &Client, pair: &Credential) -> bool {
+    let connection = client.reconnected().dial().await.unwrap();
+    connection.get_ref().1.peer_certificates() == Some(&pair.chain)
+}
+
+fn trust(file: &Path, authorities: &[&Authority]) {
+    let bundle: String = authorities.iter().map(|ca| ca.credential.cert_pem()).collect();
+    fs::write(file, bundle).unwrap();
+}
