@@ -9,6 +9,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::sync::Notify;
 use tokio_rustls::server::TlsStream;
 
 use super::client::Client;
@@ -20,7 +21,9 @@ use super::{pipe, request};
 use crate::net::read_ahead::ReadAhead;
 
 pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _seat: Rc<Seat>) {
+    let asked = Notify::new();
     let service = service_fn(|request: Request<Incoming>| {
+        asked.notify_one();
         let ((head, body), (writer, reader)) = (request.into_parts(), pipe::new());
         request::accept(&client, head, body.into(), Reply::Http1(writer));
         reader.response()
@@ -32,9 +35,14 @@ pub async fn serve(client: Rc<Client>, tls: TlsStream<ReadAhead>, _seat: Rc<Seat
         .max_buf_size(LARGEST_HEAD)
         .max_headers(MOST_HEADERS);
     let mut connection = pin!(server.serve_connection(TokioIo::new(tls), service).with_upgrades());
+    // HTTP/1.1 has no way to say that a first request, which may be on its way, was not run.
+    let dismissed = async {
+        client.dismissed().await;
+        asked.notified().await;
+    };
     tokio::select! {
         _ = connection.as_mut() => return,
-        () = client.dismissed() => connection.as_mut().graceful_shutdown(),
+        () = dismissed => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
 }

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use crate::cluster::{Cluster, Mode, PODS, PROGRAM, list, listeners, served_by, unused_address};
 use crate::traffic::Traffic;
 
-in_both_modes!(ten_crashes_refuse_no_dial);
+in_both_modes!(ten_crashes_refuse_no_dial, an_upgrade_fails_no_new_connection);
 
 const RESTARTS: &str = "apilane_worker_restarts_total";
 
@@ -155,9 +155,8 @@ async fn a_worker_does_not_outlive_its_parent() {
     assert!(TcpStream::connect(proxy.address()).await.is_err());
 }
 
-#[tokio::test]
-async fn an_upgrade_fails_no_new_connection() {
-    let (cluster, mode) = (Cluster::start(), Mode::Tcp);
+async fn an_upgrade_fails_no_new_connection(mode: Mode) {
+    let cluster = Cluster::start();
     let listener = listeners(&[(unused_address(), mode)]);
     let instance = async |name| {
         let flags = ["--supervise", "--instance", name];
