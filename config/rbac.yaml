@@ -18,3 +18,16 @@ metadata: {name: apilane}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: apilane}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: apilane}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: apilane, namespace: default}
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: apilane, namespace: default}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: apilane}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: apilane}

@@ -5,12 +5,15 @@
 
 mod aggregation;
 mod components;
+mod discovery;
 mod identity;
 mod install;
 mod kubectl;
+mod outside;
 mod rolling;
 mod shutdown;
 mod streaming;
+mod supervision;
 mod support;
 mod watches;
 
@@ -47,6 +50,10 @@ const WITH_KUBEADM_FLAGS: &[Test] = tests![
     aggregation::service_that_one_apiserver_cannot_reach_is_served,
     aggregation::dead_service_does_not_multiply_the_load,
     install::the_scheduler_works_after_each_step_on_a_kubeadm_node,
+    discovery::fourth_apiserver_is_found_used_and_forgotten,
+    supervision::keys_rotate_under_load,
+    supervision::leases_outlive_ten_crashes_and_an_upgrade,
+    outside::rolling_restart_fails_no_new_connection,
     components::work_goes_on_without_the_local_apiserver,
     shutdown::open_watches_do_not_delay_an_apiservers_exit,
     rolling::leases_and_watches_outlive_restarts_crashes_and_freezes,

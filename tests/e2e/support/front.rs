@@ -81,6 +81,10 @@ impl Front {
         self.proxy.as_ref().expect("a direct route has no proxy")
     }
 
+    pub fn proxy_mut(&mut self) -> &mut Proxy {
+        self.proxy.as_mut().expect("a direct route has no proxy")
+    }
+
     pub async fn wait_ready(&self, node: usize) {
         if let Some(proxy) = &self.proxy {
             proxy.wait_for_state(APISERVERS[node], "ready").await;
