@@ -7,7 +7,7 @@ use http::Method;
 use super::line::{Line, READ_TIMEOUT};
 use super::vetting;
 use crate::config::Config;
-use crate::policy::fleet::Observation;
+use crate::policy::fleet::{Observation, Standing};
 use crate::policy::health::Trust;
 use crate::policy::ids::BackendId;
 use crate::upstream::backend::Backend;
@@ -17,18 +17,10 @@ use crate::upstream::cluster::Cluster;
 /// the identity is the same as before.
 pub struct Passed(Option<Vec<(BackendId, u32, Rc<Backend>)>>);
 
-/// Fails if `candidate` would take away backends that serve now.
+/// Fails if `candidate` would take away backends that serve now, or if none can show that it works:
+/// keys that were refused must not get in during the next outage, and make it last.
 pub async fn try_out(cluster: &'static Cluster, candidate: &Config) -> Result<Passed, String> {
-    let running = cluster.config();
-    let staying = |id: &BackendId| {
-        // A backend on its way out has no say: the reload may be a move to another cluster's keys.
-        let address = &cluster.backend(*id).address;
-        candidate.backends.contains(address) || !running.backends.contains(address)
-    };
-    let healthy = cluster.fleet().ids().filter(|&id| cluster.fleet().health(id).is_healthy());
-    let lines = healthy.filter(staying).map(|id| Line::trial(cluster, id, candidate));
-    let mut lines: Vec<_> = lines.collect();
-
+    let (running, mut lines) = (cluster.config(), judges(cluster, candidate));
     if candidate.keys != running.keys {
         any_answers(&mut lines).await?;
     }
@@ -37,21 +29,32 @@ pub async fn try_out(cluster: &'static Cluster, candidate: &Config) -> Result<Pa
     {
         return Ok(Passed(None));
     }
-    let mut passed = Vec::new();
+    let (mut passed, mut old_is_rejected) = (Vec::new(), false);
+    let mut doubt = None;
     for mut line in lines.into_iter().filter(|_| candidate.keys.http.is_some()) {
         let (id, backend) = (line.backend(), cluster.backend(line.backend()));
-        let life = cluster.fleet().standing(id).life;
-        if cluster.fleet().health(id).trust == Trust::Accepted {
-            vetting::review(&mut line).await.map_err(|problem| {
-                format!(
-                    "with the new front-proxy settings, {}: {}",
-                    backend.address, problem.message
-                )
-            })?;
+        let Standing { rank, life, .. } = *cluster.fleet().standing(id);
+        let trust = cluster.fleet().health(id).trust;
+        old_is_rejected |= trust == Trust::Rejected;
+        let outcome = match rank {
+            Some(_) => vetting::review(&mut line).await.map_err(|problem| problem.message),
+            None => Err("it is not ready, so they cannot be tried yet".to_owned()),
+        };
+        let Err(why) = outcome else {
             passed.push((id, life, backend));
+            continue;
+        };
+        let why = format!("with the new front-proxy settings, {}: {why}", backend.address);
+        if trust == Trust::Accepted && cluster.fleet().health(id).is_healthy() {
+            return Err(why);
         }
+        doubt.get_or_insert(why);
     }
-    Ok(Passed(Some(passed)))
+    let has_nothing_to_lose = old_is_rejected || running.keys.http.is_none();
+    match doubt {
+        Some(why) if passed.is_empty() && !has_nothing_to_lose => Err(why),
+        _ => Ok(Passed(Some(passed))),
+    }
 }
 
 impl Passed {
@@ -67,13 +70,32 @@ impl Passed {
     }
 }
 
+/// A line to each backend that has a say, the healthy ones first.
+fn judges(cluster: &'static Cluster, candidate: &Config) -> Vec<Line> {
+    let seeds = &cluster.config().backends;
+    let is_healthy = |id: &BackendId| cluster.fleet().health(*id).is_healthy();
+    // One on its way out has none: the reload may be a move to another cluster's keys.
+    let stays = |id: &BackendId| {
+        let address = &cluster.backend(*id).address;
+        candidate.backends.contains(address) || !seeds.contains(address)
+    };
+    // Nor has a sick one, if the reload brings a backend that may end the outage.
+    let adds_one = candidate.backends.iter().any(|address| !seeds.contains(address));
+    let ids = cluster.fleet().ids().filter(stays).filter(|id| is_healthy(id) || !adds_one);
+    let mut ids: Vec<_> = ids.collect();
+    ids.sort_by_key(|id| !is_healthy(id));
+    ids.into_iter().map(|id| Line::trial(cluster, id, candidate)).collect()
+}
+
 /// One is enough: an operator who withdraws a CA may mean to cut off the backends that still use it.
 async fn any_answers(lines: &mut [Line]) -> Result<(), String> {
     let mut outcome = Ok(());
     for line in lines {
         match line.send(Method::GET, "/version", "", READ_TIMEOUT).await {
             Ok(_) => return Ok(()),
-            Err(error) => outcome = Err(format!("no backend answers with the new keys: {error}")),
+            Err(error) => {
+                outcome = outcome.and(Err(format!("no backend answers with the new keys: {error}")))
+            }
         }
     }
     outcome

@@ -78,23 +78,60 @@ async fn a_front_proxy_certificate_that_would_lose_identities_is_not_taken_into_
 }
 
 #[tokio::test]
-async fn a_plain_client_certificate_that_slips_in_during_an_outage_carries_no_request() {
-    let (mut cluster, mut proxy, client) = Cluster::behind(Mode::Http, SHORT_OUTAGE_WAIT).await;
-    let traffic = Traffic::reviews(&client, "alice").await;
+async fn a_refused_certificate_does_not_get_in_during_an_outage_and_a_good_one_does_after_it() {
+    let (mut cluster, mut proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    cluster.pki.write(FRONT_PROXY, &cluster.pki.front_proxy_ca.client("not-an-allowed-name", &[]));
+    for server in cluster.all() {
+        server.set(|server| server.failing = vec!["etcd"]);
+    }
+    proxy.wait_for_metric("apilane_backend_state", &[("state", "degraded")], 3.0).await;
+    proxy.expect_reload_refused("401").await;
     cluster.kill_all();
-    proxy.wait_for_metric("apilane_backend_state", &[("state", "down")], 3.0).await;
-    let plain = cluster.pki.ca.client(FRONT_PROXY, &["system:masters"]);
-    proxy.reload_after(|_| drop(cluster.pki.write(FRONT_PROXY, &plain))).await;
+    proxy.expect_reload_refused("no backend answers").await;
+    cluster.a.set(|a| (a.failing, a.starting) = (Vec::new(), true));
+    cluster.a.restart();
+    proxy.expect_reload_refused("cannot be tried yet").await;
+    cluster.a.set(|a| a.starting = false);
+    served_by(&client).await;
 
-    cluster.all_mut().into_iter().for_each(StandIn::restart);
-    proxy.wait_for_log("it took us for").await;
+    cluster.a.kill();
+    cluster.a.set(|a| a.front_proxy_name = "not-an-allowed-name");
+    cluster.a.restart();
+    proxy.reload_after(|_| ()).await;
+    served_by(&client).await;
+}
+
+#[tokio::test]
+async fn a_plain_client_certificate_at_the_start_carries_no_request_until_it_is_replaced() {
+    let cluster = Cluster::start();
+    let plain = cluster.pki.ca.client(FRONT_PROXY, &["system:masters"]);
+    cluster.pki.write(FRONT_PROXY, &plain);
+    let mut proxy = cluster.launch_proxy(Mode::Http, SHORT_OUTAGE_WAIT).await;
+    let client = cluster.client(&proxy);
     assert_eq!(get(&client, PODS).await.status, 503);
+    proxy.wait_for_log("it took us for").await;
     served_by(&cluster.anonymous(&proxy).token("token-bob")).await;
 
     let good = cluster.pki.front_proxy_ca.client(FRONT_PROXY, &[]);
     proxy.reload_after(|_| drop(cluster.pki.write(FRONT_PROXY, &good))).await;
-    traffic.progress().await;
+    Traffic::reviews(&client, "alice").await;
     assert!(cluster.seen("").iter().all(|it| it.certificate.as_ref() != Some(&plain.chain[0])));
+}
+
+#[tokio::test]
+async fn new_keys_and_a_new_backend_together_end_an_outage() {
+    let (mut cluster, next) = (Cluster::start(), Pki::generate());
+    let mut proxy = cluster.proxy(Mode::Http, &[]).await;
+    cluster.kill_all();
+    proxy.wait_for_metric("apilane_backend_state", &[("state", "down")], 3.0).await;
+
+    let fourth = StandIn::start(&next, &cluster.store);
+    let (backends, pki_dir) = (list(&[&cluster.a, &fourth]), format!("{:?}", next.dir()));
+    proxy
+        .reload(&cluster.toml(Mode::Http, &[("backends", &backends), ("tls.pki_dir", &pki_dir)]))
+        .await;
+    let client = Client::new(proxy.address(), &next).certificate(&next.ca.client("bob", &[]));
+    assert_eq!(served_by(&client).await, fourth.address());
 }
 
 #[tokio::test]
