@@ -232,13 +232,15 @@ async fn a_hundred_removals_during_a_hanging_dial_stall_nobody() {
     let (traffic, mut watch) = (Traffic::dials(&client).await, cluster.watch(&client).await);
 
     for round in 1..=100 {
+        // The kernel is slow to list its sockets, so it is asked only now and then.
+        let dial_is = |hanging| round % 20 != 0 || is_dialed(b.address()) == hanging;
         publish(&cluster, &[a, b]);
-        wait::until("a dial hangs", async || is_dialed(b.address())).await;
+        let added = async || times_logged(&proxy, "backend added") == 1 + round && dial_is(true);
+        wait::until("it is added, and its dial hangs", added).await;
         publish(&cluster, &[a]);
-        wait::until("it is forgotten", async || times_logged(&proxy, "backend forgotten") == round)
-            .await;
+        let gone = async || times_logged(&proxy, "backend forgotten") == round && dial_is(false);
+        wait::until("it is forgotten, and its dial with it", gone).await;
     }
-    assert!(!is_dialed(b.address()), "a dial outlived its backend");
     cluster.expect_alive(&mut watch).await;
     traffic.expect_no_failure().await;
     publish(&cluster, &[a, c]);
