@@ -41,7 +41,10 @@ fn key(pair: &str) -> Cow<'_, str> {
 }
 
 fn decode(text: &str) -> Cow<'_, str> {
-    percent_decode_str(text).decode_utf8_lossy()
+    match text.contains('+') {
+        true => decode(&text.replace('+', " ")).into_owned().into(),
+        false => percent_decode_str(text).decode_utf8_lossy(),
+    }
 }
 
 #[cfg(test)]
@@ -59,6 +62,11 @@ mod tests {
         for query in ["", "watcher=1", "watch=1;a=b", "watch=%zz"] {
             assert_eq!(flag(query, "watch"), None, "{query}");
         }
+    }
+
+    #[test]
+    fn a_plus_is_a_space() {
+        assert_eq!(value("a+b=+5%2B", "a b").as_deref(), Some(" 5+"));
     }
 
     #[test]

@@ -43,7 +43,8 @@ impl fmt::Display for Minor {
 
 /// For built-in and custom resources, a resourceVersion is an etcd revision; 0 stands for "any".
 pub fn resource_version(text: &[u8]) -> Option<NonZeroU64> {
-    str::from_utf8(text).ok()?.parse().ok()
+    // Rust takes a sign, and Go does not.
+    str::from_utf8(text).ok().filter(|text| !text.starts_with('+'))?.parse().ok()
 }
 
 /// The resourceVersion of an object or a list in JSON.
@@ -61,6 +62,12 @@ mod tests {
         let body = b"{\n  \"minor\": \"33+\",\n  \"gitVersion\": \"v1.33.1-eks-1\"\n}";
         assert_eq!(Minor::of_server(body), Some(Minor(33)));
         assert_eq!(Minor::of_server(br#"{"gitVersion":"v0.0.0-master"}"#), None);
+    }
+
+    #[test]
+    fn a_resource_version_is_digits_alone() {
+        assert_eq!(resource_version(b"17"), NonZeroU64::new(17));
+        assert_eq!(resource_version(b"+17"), None);
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! Who an apiserver would take the holder of a certificate to be.
 
+use std::iter;
+
 use aws_lc_rs::digest::{SHA256, digest};
 use http::HeaderValue;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use x509_parser::der_parser::asn1_rs::Tag;
+use x509_parser::der_parser::asn1_rs::{Any, Tag};
 use x509_parser::der_parser::oid;
 use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
 
@@ -36,6 +38,14 @@ pub fn identify(
 fn user_of(leaf: &[u8]) -> Result<User, IdentityError> {
     let (_, certificate) = X509Certificate::from_der(leaf).map_err(|_| ChainError::Malformed)?;
     let subject = certificate.subject();
+    if !subject.iter_attributes().all(is_well_encoded) {
+        return Err(ChainError::Malformed.into());
+    }
+    // The parser stops without a word at an empty set of attributes, and Go reads on.
+    let written = contents(subject.as_raw()).flat_map(contents).flat_map(contents);
+    if written.count() != subject.iter_attributes().count() {
+        return Err(IdentityError::Unsendable);
+    }
     let name = subject.iter_common_name().last().filter(|name| !name.as_slice().is_empty());
     let name = name.ok_or(IdentityError::Nameless)?;
     let uid_attribute = oid!(1.3.6.1.4.1.57683.2);
@@ -53,6 +63,15 @@ fn user_of(leaf: &[u8]) -> Result<User, IdentityError> {
     })
 }
 
+/// What is inside each of the DER elements in `der`.
+fn contents(mut der: &[u8]) -> impl Iterator<Item = &[u8]> {
+    iter::from_fn(move || {
+        let (rest, element) = Any::from_der(der).ok()?;
+        der = rest;
+        Some(element.data)
+    })
+}
+
 /// Servers drop an empty header, and trim the blanks around a value.
 fn header_value(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, IdentityError> {
     let value = attribute.attr_value();
@@ -62,14 +81,27 @@ fn header_value(attribute: &AttributeTypeAndValue<'_>) -> Result<HeaderValue, Id
             char::decode_utf16(units).collect::<Result<_, _>>().ok()
         }
         // Go's versions disagree on what the upper half of this encoding means.
-        Tag::T61String => {
-            str::from_utf8(value.data).ok().filter(|text| text.is_ascii()).map(str::to_owned)
-        }
-        _ => attribute.as_str().ok().map(str::to_owned),
+        Tag::T61String if !value.data.is_ascii() => None,
+        _ => str::from_utf8(value.data).ok().map(str::to_owned),
     };
     text.filter(|text| !text.is_empty() && text.trim_ascii() == text)
         .and_then(|text| HeaderValue::from_bytes(text.as_bytes()).ok())
         .ok_or(IdentityError::Unsendable)
+}
+
+/// Go refuses the whole certificate over one attribute that is not.
+fn is_well_encoded(attribute: &AttributeTypeAndValue<'_>) -> bool {
+    let bytes = attribute.attr_value().data;
+    let is_printable = |byte: &u8| byte.is_ascii_alphanumeric() || b" '()+,-./:=?*&".contains(byte);
+    match attribute.attr_value().tag() {
+        Tag::Utf8String => str::from_utf8(bytes).is_ok(),
+        Tag::PrintableString => bytes.iter().all(is_printable),
+        Tag::NumericString => bytes.iter().all(|byte| matches!(byte, b'0'..=b'9' | b' ')),
+        Tag::Ia5String => bytes.is_ascii(),
+        Tag::BmpString => bytes.len().is_multiple_of(2),
+        Tag::T61String => true,
+        _ => false,
+    }
 }
 
 #[cfg(test)]
@@ -79,12 +111,16 @@ mod tests {
     use super::*;
 
     fn user(attributes: &[(DnType, DnValue)]) -> Result<User, IdentityError> {
+        user_of(&certificate(attributes))
+    }
+
+    fn certificate(attributes: &[(DnType, DnValue)]) -> Vec<u8> {
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
         for (kind, value) in attributes {
             params.distinguished_name.push(kind.clone(), value.clone());
         }
-        user_of(params.self_signed(&KeyPair::generate().unwrap()).unwrap().der())
+        params.self_signed(&KeyPair::generate().unwrap()).unwrap().der().to_vec()
     }
 
     fn uid() -> DnType {
@@ -111,6 +147,33 @@ mod tests {
             user(&[(DnType::OrganizationName, "system:masters".into())]),
             Err(IdentityError::Nameless)
         );
+    }
+
+    #[test]
+    fn text_that_breaks_its_encoding_spoils_the_certificate() {
+        let tags = [Tag::PrintableString, Tag::NumericString, Tag::Ia5String, Tag::BmpString];
+        for kind in [DnType::CommonName, DnType::LocalityName] {
+            let mut der = certificate(&[(DnType::CommonName, "u".into()), (kind, "Zoë!".into())]);
+            assert!(user_of(&der).is_ok());
+            // The last, since the issuer has the same name. Its length and its tag come before it.
+            let tag_at = memchr::memmem::rfind(&der, "Zoë!".as_bytes()).unwrap() - 2;
+            for tag in tags.into_iter().chain([Tag::OctetString]) {
+                der[tag_at] = tag.0 as u8;
+                assert_eq!(user_of(&der), Err(ChainError::Malformed.into()), "{tag}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_part_of_a_subject_is_overlooked() {
+        let mut der =
+            certificate(&[(DnType::CommonName, "u".into()), (DnType::LocalityName, "..x".into())]);
+        // In as many bytes: an empty set, and then a second name, which is the one that Go takes.
+        let locality = b"\x31\x0c\x30\x0a\x06\x03\x55\x04\x07\x0c\x03..x";
+        let hidden = b"\x31\x00\x31\x0a\x30\x08\x06\x03\x55\x04\x03\x0c\x01x";
+        let at = memchr::memmem::rfind(&der, locality).unwrap();
+        der[at..at + hidden.len()].copy_from_slice(hidden);
+        assert_eq!(user_of(&der), Err(IdentityError::Unsendable));
     }
 
     #[test]
