@@ -61,6 +61,8 @@ pub struct Config {
     pub admin: Setting<SocketAddr>,
     pub metrics: Option<Setting<SocketAddr>>,
     pub backends: Vec<BackendAddress>,
+    /// Those of the backends that are used only when no other is ready.
+    pub fallbacks: Vec<BackendAddress>,
     pub discovery: Discovery,
     pub state_dir: Option<PathBuf>,
     pub local: Local,
@@ -208,6 +210,7 @@ impl Config {
             header_names: file.identity.header_names(&text)?,
             own_group: group
                 .map_or(HeaderValue::from_static("system:masters"), |group| group.0.clone()),
+            fallbacks: file.fallbacks.iter().map(|backend| backend.get_ref().clone()).collect(),
             policy: file.policy(),
             dial_timeout: file
                 .health
@@ -277,13 +280,14 @@ fn backends(
 ) -> Result<Vec<BackendAddress>, ConfigError> {
     let is_own =
         |backend: &BackendAddress| own.iter().any(|listener| backend.leads_to(listener.value));
-    let listed: Vec<_> = match &flags.backend[..] {
+    let mut listed: Vec<_> = match &flags.backend[..] {
         [] => file.backends.iter().map(|backend| text.locate(backend)).collect(),
         given => given
             .iter()
             .filter_map(|backend| Setting::flag("--backend", Some(backend.clone())))
             .collect(),
     };
+    listed.extend(file.fallbacks.iter().map(|backend| text.locate(backend)));
     if let Some(backend) = listed.iter().find(|backend| is_own(&backend.value)) {
         return Err(backend.error(format!(
             "backend {} is apilane's own listener: name the apiserver itself, usually on port 6443",

@@ -14,6 +14,7 @@ pub mod print;
 mod program;
 mod record;
 mod repoint;
+mod seeds;
 pub mod status;
 mod survey;
 pub mod uninstall;

@@ -22,6 +22,7 @@ use crate::policy::settings::{Settings, Skew};
 #[serde(default, deny_unknown_fields)]
 pub struct File {
     pub backends: Vec<Spanned<BackendAddress>>,
+    pub fallbacks: Vec<Spanned<BackendAddress>>,
     pub local_backend: Option<Spanned<String>>,
     pub mode: Option<Mode>,
     pub admin: Option<Spanned<ListenAddress>>,

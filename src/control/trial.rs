@@ -1,8 +1,11 @@
-//! Tries new keys on the backends before any client depends on them.
+//! Tries a new config on the backends before any client depends on it.
 
 use std::rc::Rc;
 
 use http::Method;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::line::{Line, READ_TIMEOUT};
 use super::vetting;
@@ -21,6 +24,9 @@ pub struct Passed(Option<Vec<(BackendId, u32, Rc<Backend>)>>);
 /// keys that were refused must not get in during the next outage, and make it last.
 pub async fn try_out(cluster: &'static Cluster, candidate: &Config) -> Result<Passed, String> {
     let (running, mut lines) = (cluster.config(), judges(cluster, candidate));
+    if removes_every_healthy_backend(cluster, candidate) {
+        any_newcomer_answers(candidate).await?;
+    }
     if candidate.keys != running.keys {
         any_answers(&mut lines).await?;
     }
@@ -75,10 +81,7 @@ fn judges(cluster: &'static Cluster, candidate: &Config) -> Vec<Line> {
     let seeds = &cluster.config().backends;
     let is_healthy = |id: &BackendId| cluster.fleet().health(*id).is_healthy();
     // One on its way out has none: the reload may be a move to another cluster's keys.
-    let stays = |id: &BackendId| {
-        let address = &cluster.backend(*id).address;
-        candidate.backends.contains(address) || !seeds.contains(address)
-    };
+    let stays = |id: &BackendId| !is_leaving(cluster, *id, candidate);
     // Nor has a sick one, if the reload brings a backend that may end the outage.
     let adds_one = candidate.backends.iter().any(|address| !seeds.contains(address));
     let ids = cluster.fleet().ids().filter(stays).filter(|id| is_healthy(id) || !adds_one);
@@ -99,4 +102,32 @@ async fn any_answers(lines: &mut [Line]) -> Result<(), String> {
         }
     }
     outcome
+}
+
+fn is_leaving(cluster: &Cluster, id: BackendId, candidate: &Config) -> bool {
+    let address = &cluster.backend(id).address;
+    cluster.config().backends.contains(address) && !candidate.backends.contains(address)
+}
+
+/// As after a slip in their port.
+fn removes_every_healthy_backend(cluster: &Cluster, candidate: &Config) -> bool {
+    let fleet = cluster.fleet();
+    let mut healthy = fleet.ids().filter(|&id| fleet.health(id).is_healthy()).peekable();
+    healthy.peek().is_some() && healthy.all(|id| is_leaving(cluster, id, candidate))
+}
+
+async fn any_newcomer_answers(candidate: &Config) -> Result<(), String> {
+    let (connector, mut failures) =
+        (candidate.keys.backends.connector(None, "http/1.1"), Vec::new());
+    for address in candidate.backends.iter().chain(&candidate.discovery.dns) {
+        let greeted = timeout(READ_TIMEOUT, async {
+            let socket = TcpStream::connect(address.to_string()).await?;
+            connector.tls.connect(connector.name.clone(), socket).await?.shutdown().await
+        });
+        match greeted.await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(()) => return Ok(()),
+            Err(error) => failures.push(format!("{address}: {error}")),
+        }
+    }
+    Err(format!("it removes every healthy backend, and no other answers ({})", failures.join("; ")))
 }

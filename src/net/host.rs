@@ -1,7 +1,7 @@
 //! This host's own addresses.
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 pub fn owns(ip: IpAddr) -> bool {
     try_owns(ip).unwrap_or(false)
@@ -18,6 +18,15 @@ pub fn try_owns(ip: IpAddr) -> io::Result<bool> {
 
 pub fn has_ipv6_loopback() -> bool {
     UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok()
+}
+
+/// Where to connect for a socket that listens on `listener`.
+pub fn reachable_at(listener: SocketAddr) -> SocketAddr {
+    match listener.ip() {
+        ip if !ip.is_unspecified() => listener,
+        IpAddr::V4(_) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
+        IpAddr::V6(_) => (Ipv6Addr::LOCALHOST, listener.port()).into(),
+    }
 }
 
 /// Whether a connection to `target` would arrive at a socket that listens on `listener`.

@@ -59,21 +59,29 @@ impl Component {
         User::load(&self.kubeconfig, server_name)
     }
 
-    /// Whether it runs, and is connected somewhere else than its kubeconfig says.
-    pub async fn is_stale(&self, proxy: SocketAddr) -> Outcome<bool> {
-        let wanted = self.points_at(proxy)?;
+    pub fn is_running(&self) -> bool {
+        !self.processes().is_empty()
+    }
+
+    /// Whether it runs, and is connected somewhere else than its kubeconfig says. `ours` are the
+    /// proxy's listeners.
+    pub async fn is_stale(&self, ours: &[SocketAddr]) -> Outcome<bool> {
+        let wanted = self.points_at(ours)?;
         // Just after a start or an upgrade it has no connection, for up to one look at its lease.
-        let route = retry(RECONNECT, async || match self.processes()[..] {
-            [] => Ok(wanted),
-            [pid, ..] => uses(pid, proxy).ok_or_else(String::new),
+        let follows = retry(RECONNECT, async || match self.processes()[..] {
+            [] => Ok(true),
+            [pid, ..] => follows(pid, wanted, ours).ok_or_else(String::new),
         });
-        Ok(route.await != Ok(wanted))
+        Ok(follows.await != Ok(true))
     }
 
     /// Restarts it if it is stale, and waits for its successor to connect.
-    pub async fn bring_up_to_date(&self, proxy: SocketAddr, limit: Duration) -> Outcome {
-        let (name, wanted) = (self.name, self.points_at(proxy)?);
-        if !self.is_stale(proxy).await? {
+    pub async fn bring_up_to_date(&self, ours: &[SocketAddr], limit: Duration) -> Outcome {
+        let (name, wanted) = (self.name, self.points_at(ours)?);
+        if !self.is_running() {
+            say(format!("no {name} runs with {}, so none is restarted", self.kubeconfig.display()));
+        }
+        if !self.is_stale(ours).await? {
             return Ok(());
         }
         say(format!("restarting {name}"));
@@ -90,18 +98,22 @@ impl Component {
         }
         let connected =
             retry(limit, async || match self.processes().iter().find(|pid| !old.contains(pid)) {
-                Some(&pid) if uses(pid, proxy) == Some(wanted) => Ok(()),
+                Some(&pid) if follows(pid, wanted, ours) == Some(true) => Ok(()),
                 Some(_) => Err(format!("{name} restarted, but did not connect: see its log")),
                 None => Err(format!("{name} did not come back: see the kubelet's log")),
             });
         connected.await?;
-        say(format!("{name} now connects {}", if wanted { "through apilane" } else { "directly" }));
+        say(format!(
+            "{name} now connects {}",
+            if wanted.is_some() { "through apilane" } else { "directly" }
+        ));
         Ok(())
     }
 
-    pub fn points_at(&self, proxy: SocketAddr) -> Outcome<bool> {
-        let server = self.target()?.server.parse::<BackendAddress>();
-        Ok(server.is_ok_and(|server| server.leads_to(proxy)))
+    /// Which of the proxy's listeners, if any.
+    pub fn points_at(&self, ours: &[SocketAddr]) -> Outcome<Option<SocketAddr>> {
+        let server = self.target()?.server.parse::<BackendAddress>().ok();
+        Ok(server.and_then(|server| ours.iter().copied().find(|&own| server.leads_to(own))))
     }
 
     fn complain(&self, problem: impl ToString) -> String {
@@ -112,11 +124,13 @@ impl Component {
     fn processes(&self) -> Vec<Pid> {
         let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
         let ours = network(Path::new("/proc/self"));
+        let real = fs::canonicalize(&self.kubeconfig).ok();
+        let is_its_kubeconfig = |path: &str| real.is_some() && fs::canonicalize(path).ok() == real;
         let is_it = |process: &Path| {
             let line = fs::read_to_string(process.join("cmdline")).unwrap_or_default();
             let words: Vec<_> = line.split('\0').map(str::to_owned).collect();
             Path::new(&words[0]).file_name().is_some_and(|name| name == self.name)
-                && flag_values(&words, "kubeconfig").last().map(Path::new) == Some(&self.kubeconfig)
+                && flag_values(&words, "kubeconfig").last().is_some_and(is_its_kubeconfig)
                 && network(process) == ours
         };
         let all = fs::read_dir("/proc").into_iter().flatten().flatten();
@@ -128,8 +142,9 @@ impl Component {
     }
 }
 
-/// Whether a process is connected to the proxy. `None` if it has opened no connection at all.
-fn uses(pid: Pid, proxy: SocketAddr) -> Option<bool> {
+/// Whether a process is connected to that listener, or else to none of ours. `None` if it has
+/// opened no connection at all.
+fn follows(pid: Pid, wanted: Option<SocketAddr>, ours: &[SocketAddr]) -> Option<bool> {
     let process = PathBuf::from(format!("/proc/{}", pid.as_raw_nonzero()));
     let links = fs::read_dir(process.join("fd")).ok()?.flatten();
     let sockets: Vec<_> = links.filter_map(|link| fs::read_link(link.path()).ok()).collect();
@@ -137,7 +152,8 @@ fn uses(pid: Pid, proxy: SocketAddr) -> Option<bool> {
         .map(|name| fs::read_to_string(process.join(name)).unwrap_or_default());
     let is_its = |inode: &str| sockets.contains(&format!("socket:[{inode}]").into());
     let ports = dialed_ports(&tables.concat(), is_its);
-    (!ports.is_empty()).then(|| ports.contains(&proxy.port()))
+    let dials = |own: &SocketAddr| ports.contains(&own.port());
+    (!ports.is_empty()).then(|| wanted.as_ref().map_or(!ours.iter().any(dials), dials))
 }
 
 /// From the kernel's table of sockets, without the connections that a process has accepted.

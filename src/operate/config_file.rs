@@ -4,7 +4,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use toml_edit::{Array, DocumentMut, Item, Value};
+use toml_edit::{Array, DocumentMut, Item, Table, Value};
 
 use super::node::Apiserver;
 use super::repoint::Target;
@@ -12,6 +12,7 @@ use super::{Outcome, read};
 use crate::config::address::{BackendAddress, ListenAddress};
 use crate::config::files::Snapshot;
 use crate::config::{Config, Flags, Mode};
+use crate::net::host;
 
 pub struct ConfigFile {
     pub path: PathBuf,
@@ -83,6 +84,15 @@ impl ConfigFile {
         }
     }
 
+    /// Spelt out, since the first listener that an operator adds would otherwise replace the default.
+    pub fn fill_listener(&mut self) {
+        if !self.has("listener") {
+            let entry = Table::from_iter([("address", loopback(6445).to_string())]);
+            self.document["listener"] = Item::ArrayOfTables([entry].into_iter().collect());
+            self.edited = true;
+        }
+    }
+
     pub fn backends(&self) -> Vec<BackendAddress> {
         let list = self.document.get("backends").and_then(Item::as_array);
         list.into_iter().flatten().filter_map(|item| item.as_str()?.parse().ok()).collect()
@@ -150,7 +160,11 @@ impl ConfigFile {
     }
 
     pub fn admin(&self) -> Outcome<SocketAddr> {
-        let admin = self.get("admin").map_or(Some(loopback(6446)), reachable);
+        self.admin_as_bound().map(host::reachable_at)
+    }
+
+    pub fn admin_as_bound(&self) -> Outcome<SocketAddr> {
+        let admin = self.get("admin").map_or(Some(loopback(6446)), bound);
         admin.ok_or_else(|| {
             format!("{}: give `admin` a fixed address and port", self.path.display())
         })
@@ -167,6 +181,12 @@ impl ConfigFile {
                 )
             },
         )
+    }
+
+    /// The components' first.
+    pub fn listeners(&self) -> Vec<SocketAddr> {
+        let all = self.listener_entries().filter_map(|entry| reachable(entry.get("address")?));
+        self.listener().into_iter().chain(all).collect()
     }
 
     /// What a kubeconfig has when it uses apilane.
@@ -186,10 +206,14 @@ impl ConfigFile {
 
     fn listener_entry(&self) -> Option<(usize, &Item)> {
         let on_loopback = self.listener_entries().enumerate().filter_map(|(index, entry)| {
-            let address = reachable(entry.get("address")?).filter(|at| at.ip().is_loopback())?;
-            Some((address.is_ipv6(), index, entry))
+            let ip = bound(entry.get("address")?)?.ip();
+            (ip.is_loopback() || ip.is_unspecified()).then_some((
+                (ip.is_unspecified(), ip.is_ipv6()),
+                index,
+                entry,
+            ))
         });
-        on_loopback.min_by_key(|&(ipv6, ..)| ipv6).map(|(_, index, entry)| (index, entry))
+        on_loopback.min_by_key(|&(order, ..)| order).map(|(_, index, entry)| (index, entry))
     }
 }
 
@@ -201,13 +225,12 @@ fn assign(item: &mut Item, mut value: Value) {
     *item = Item::Value(value);
 }
 
-/// Where to connect for a listening address.
 fn reachable(item: &Item) -> Option<SocketAddr> {
-    let ListenAddress(mut address) = item.as_str()?.parse().ok()?;
-    if address.ip().is_unspecified() {
-        let ipv6 = std::net::Ipv6Addr::LOCALHOST.into();
-        address.set_ip(if address.is_ipv6() { ipv6 } else { Ipv4Addr::LOCALHOST.into() });
-    }
+    bound(item).map(host::reachable_at)
+}
+
+fn bound(item: &Item) -> Option<SocketAddr> {
+    let ListenAddress(address) = item.as_str()?.parse().ok()?;
     (address.port() != 0).then_some(address)
 }
 

@@ -4,9 +4,12 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use super::config_file::ConfigFile;
 use super::node::Node;
 use super::unit::systemctl;
 use super::{Outcome, ask, journal, read, retry, say, survey};
+use crate::config::address::ListenAddress;
+use crate::net::host;
 use crate::status::Status;
 
 /// A place for an instance. `next` is the one that bridges an upgrade.
@@ -19,7 +22,6 @@ pub struct Slot {
 #[derive(Clone)]
 pub struct Deployer {
     pub node: Node,
-    pub admin: SocketAddr,
     pub limit: Duration,
 }
 
@@ -61,7 +63,7 @@ impl Deployer {
         let changed =
             journal::write(&self.node, &slot.path(&self.node), content.as_bytes(), slot.is_unit)?;
         // Also when unchanged: a kill may have come between the file and these.
-        if slot.is_unit && (changed || self.find(instance_in(content)).await.is_err()) {
+        if slot.is_unit && (changed || self.find(content).await.is_err()) {
             let unit = &format!("{}.service", slot.name());
             [&["daemon-reload"][..], &["enable", unit], &["restart", unit]]
                 .into_iter()
@@ -81,8 +83,7 @@ impl Deployer {
         if slot.is_unit {
             systemctl(&["daemon-reload"])?;
         }
-        let gone =
-            async || self.find(instance_in(&content)).await.err().map(drop).ok_or_else(String::new);
+        let gone = async || self.find(&content).await.err().map(drop).ok_or_else(String::new);
         if retry(self.limit.min(LONGEST_EXIT), gone).await.is_err() {
             say(format!("{} has not stopped yet: {}", slot.name(), slot.where_to_look()));
         }
@@ -93,7 +94,7 @@ impl Deployer {
     pub async fn await_ready(&self, slot: Slot, since: SystemTime) -> Outcome {
         let content = slot.content(&self.node)?.unwrap_or_default();
         let ready = async || {
-            let status = self.find(instance_in(&content)).await?;
+            let status = self.find(&content).await?;
             let complaints = || status.backends.iter().map(survey::complaint).collect::<Vec<_>>();
             match status.config.error.clone() {
                 Some(error) => Err(error),
@@ -114,9 +115,11 @@ impl Deployer {
     }
 
     /// The kernel deals each connection to one of the instances that share the port.
-    async fn find(&self, instance: &str) -> Outcome<Status> {
+    async fn find(&self, content: &str) -> Outcome<Status> {
+        let instance = flag_in(content, "--instance=").unwrap_or_default();
+        let admin = admin_in(content).unwrap_or_else(|| admin(&self.node));
         for _ in 0..DEALS {
-            let status = ask::status(self.admin).await?;
+            let status = ask::status(admin).await?;
             if status.instance == instance {
                 return Ok(status);
             }
@@ -125,10 +128,22 @@ impl Deployer {
     }
 }
 
-/// Empty in a file that was written by hand.
-fn instance_in(content: &str) -> &str {
-    let mut words = content.split_whitespace();
-    words.find_map(|word| word.strip_prefix("--instance=")).unwrap_or_default()
+/// Where the proxy's admin listener is, even if its config is broken.
+pub fn admin(node: &Node) -> SocketAddr {
+    let mut deployed = Slot::all().into_iter().rev().filter_map(|slot| slot.content(node).ok()?);
+    let configured = || ConfigFile::open(node.config()).and_then(|config| config.admin()).ok();
+    let named = deployed.find_map(|content| admin_in(&content)).or_else(configured);
+    named.unwrap_or(([127, 0, 0, 1], 6446).into())
+}
+
+fn admin_in(content: &str) -> Option<SocketAddr> {
+    let ListenAddress(address) = flag_in(content, "--admin=")?.parse().ok()?;
+    Some(host::reachable_at(address))
+}
+
+/// A file that was written by hand may lack it.
+fn flag_in<'a>(content: &'a str, flag: &str) -> Option<&'a str> {
+    content.split_whitespace().find_map(|word| word.strip_prefix(flag))
 }
 
 const DEALS: usize = 24;

@@ -2,13 +2,14 @@
 
 mod judge;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde_json::json;
 
 use super::component::Component;
 use super::config_file::ConfigFile;
+use super::deploy::{self, Slot};
 use super::node::{Node, read_pod};
 use super::record::Record;
 use super::{Format, Outcome, ask, say, survey};
@@ -46,7 +47,7 @@ enum Level {
 /// Returns whether there is no fault.
 pub async fn doctor(Options { node, config, output }: Options) -> Outcome<bool> {
     let mut findings = Vec::new();
-    if let Err(why) = examine(&node, config.unwrap_or(node.config()), &mut findings).await {
+    if let Err(why) = examine(&node, config, &mut findings).await {
         findings.push(Finding::new(Level::Fault, "config", why, None));
     }
     findings.extend(neighbours(&node));
@@ -92,16 +93,21 @@ impl Finding {
 }
 
 /// Fails if the config keeps it from going on.
-async fn examine(node: &Node, path: PathBuf, findings: &mut Vec<Finding>) -> Outcome {
-    let file = ConfigFile::open(path)?;
+async fn examine(node: &Node, path: Option<PathBuf>, findings: &mut Vec<Finding>) -> Outcome {
+    let (is_installed, file) = (path.is_none(), ConfigFile::open(path.unwrap_or(node.config())));
+    let admin = if is_installed { deploy::admin(node) } else { file.as_ref()?.admin()? };
+    let running = ask::status(admin).await;
+    findings.extend(judge::proxy(&running));
+    let file = file?;
     if file.saved.is_none() {
         return Err(format!(
             "there is no {}: run `apilane install`, or give --config",
             file.path.display()
         ));
     }
-    let running = ask::status(file.admin()?).await;
-    findings.extend(judge::proxy(&running));
+    if is_installed {
+        findings.extend(deployment(node, admin != file.admin()?)?);
+    }
     components(node, &file, running.is_ok(), findings).await?;
 
     let config = file.load().0?;
@@ -133,21 +139,21 @@ async fn components(
     runs: bool,
     findings: &mut Vec<Finding>,
 ) -> Outcome {
-    let (proxy, with_kubelet) =
-        (file.listener()?, Record::load(node)?.is_some_and(|record| record.kubelet));
+    let (ours, with_kubelet) =
+        (file.listeners(), Record::load(node)?.is_some_and(|record| record.kubelet));
     for component in Component::all(node) {
         let (name, path) = (component.name, component.kubeconfig.display());
-        let points_here = component.points_at(proxy);
-        if component.is_kubelet() && !with_kubelet && points_here != Ok(true) {
+        let points_here = component.points_at(&ours);
+        if component.is_kubelet() && !with_kubelet && !matches!(points_here, Ok(Some(_))) {
             continue;
         }
         let examined = async {
             let user = component.user(None)?;
             findings.extend(user.certificate.iter().map(|it| judge::expiry(it, Time::now())));
-            if !points_here? {
+            let Some(proxy) = points_here? else {
                 let message = format!("{path} bypasses apilane: it points at {}", user.server);
                 return Ok(Finding::fault("kubeconfig", message, "run `apilane install`"));
-            }
+            };
             if runs && let Err(why) = user.identity(&BackendAddress::Ip(proxy)).await {
                 let remedy = "check its tls-server-name (`apilane install` sets it), its CA and its certificate";
                 return Ok(Finding::fault(
@@ -156,7 +162,7 @@ async fn components(
                     remedy,
                 ));
             }
-            if runs && component.is_stale(proxy).await? {
+            if runs && component.is_stale(&ours).await? {
                 let message = format!("{name} runs, but is not connected to apilane");
                 return Ok(Finding::fault(
                     "kubeconfig",
@@ -174,11 +180,41 @@ async fn components(
     Ok(())
 }
 
+/// Whether the proxy would come back after a reboot.
+fn deployment(node: &Node, admin_moved: bool) -> Outcome<Vec<Finding>> {
+    let (mut findings, mut deployed) = (Vec::new(), false);
+    let again = "run `apilane install`";
+    for slot in Slot::all() {
+        let Some(content) = slot.content(node)? else { continue };
+        let (path, programs) = (slot.path(node), node.programs());
+        deployed |= !slot.is_next;
+        if slot.is_next {
+            let message = format!("{} is left from an unfinished upgrade", path.display());
+            findings.push(Finding::warning("deployment", message, again));
+        }
+        let mut named = content.split('"').map(Path::new).filter(|it| it.starts_with(&programs));
+        if let Some(program) = named.find(|program| !program.exists()) {
+            let message = format!("{} runs {}, which is gone", path.display(), program.display());
+            findings.push(Finding::fault("deployment", message, again));
+        }
+    }
+    if !deployed {
+        findings.push(Finding::fault("deployment", "apilane has no pod or unit".into(), again));
+    } else if admin_moved {
+        let message = "`admin` has changed in the config, but not in the pod or unit".to_owned();
+        findings.push(Finding::warning("deployment", message, again));
+    }
+    Ok(findings)
+}
+
 fn neighbours(node: &Node) -> Vec<Finding> {
     let entries = std::fs::read_dir(node.manifests()).into_iter().flatten().flatten();
     let visible = entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
     let mut paths: Vec<_> = visible.map(|entry| entry.path()).collect();
     paths.sort();
     let pods = paths.iter().filter_map(|path| Some((path, read_pod(path).ok()??)));
-    pods.flat_map(|(path, pod)| judge::probes(path, &pod)).collect()
+    pods.flat_map(|(path, pod)| {
+        judge::probes(path, &pod).into_iter().chain(judge::copy(path, &pod))
+    })
+    .collect()
 }

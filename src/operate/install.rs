@@ -46,9 +46,8 @@ pub async fn install(Options { choices, care }: Options) -> Outcome {
     }
     let witness = witness.map_err(|why| format!("{why}\nNothing was changed."))?;
 
-    let deployer =
-        Deployer { node: plan.node.clone(), admin: plan.config.admin()?, limit: care.timeout };
-    let mut journal = Journal::new(deployer);
+    let deployer = Deployer { node: plan.node.clone(), limit: care.timeout };
+    let mut journal = Journal::new(deployer, plan.listeners());
     let outcome = match apply(&plan, &mut journal, &witness, !care.no_restart).await {
         Ok(()) => conclude(&plan, journal.has_changes()).await,
         Err(error) => Err(journal.roll_back(error).await),
@@ -78,7 +77,7 @@ fn check_node(choices: &Choices) -> Outcome {
 
 /// Also shows that each edit can be taken back.
 fn remember_originals(plan: &mut Plan) -> Outcome {
-    let (target, proxy) = (plan.config.target()?, plan.config.listener()?);
+    let (target, ours) = (plan.config.target()?, plan.listeners());
     for component in &plan.components {
         let (now, edited) = (component.target()?, component.pointed_at(&target)?);
         if super::repoint::repoint(&edited, &now) != Ok(component.text()?) {
@@ -87,12 +86,7 @@ fn remember_originals(plan: &mut Plan) -> Outcome {
                 component.kubeconfig.display()
             ));
         }
-        // One that points at a port which we had earlier is not an original either.
-        let was_ours = now.server.parse::<BackendAddress>().is_ok_and(|server| {
-            matches!(server, BackendAddress::Ip(address) if address.ip().is_loopback())
-                && plan.record.originals.contains_key(component.file_name)
-        });
-        if !component.points_at(proxy)? && !was_ours {
+        if component.points_at(&ours)?.is_none() {
             plan.record.originals.insert(component.file_name.to_owned(), now);
         }
     }
@@ -177,13 +171,20 @@ async fn apply(
     let replaces = main.content(&plan.node)?.is_some_and(|old| old != plan.render(main));
     for slot in replaces.then_some(Slot { is_next: true, ..main }).into_iter().chain([main]) {
         journal.set_slot(slot, Some(&plan.render(slot))).await?;
-        journal.deployer.await_ready(slot, since).await?;
+        journal.deployer.await_ready(slot, since).await.map_err(|why| {
+            match &plan.record.image {
+                Some(image) => {
+                    format!("{why}\nIs {image} on this node? See --image and --no-image.")
+                }
+                None => why,
+            }
+        })?;
         prove_identities(plan, witness, slot == main).await?;
     }
 
-    let (target, proxy) = (plan.config.target()?, plan.config.listener()?);
+    let target = plan.config.target()?;
     for component in &plan.components {
-        journal.move_component(component, &component.pointed_at(&target)?, proxy, restart).await?;
+        journal.move_component(component, &component.pointed_at(&target)?, restart).await?;
     }
     for slot in Slot::all().into_iter().filter(|&slot| slot != main) {
         journal.set_slot(slot, None).await?;
@@ -225,7 +226,7 @@ async fn prove_identities(plan: &Plan, witness: &BackendAddress, tell: bool) -> 
 async fn conclude(plan: &Plan, changed: bool) -> Outcome {
     let proxy = plan.config.listener()?;
     for component in &plan.components {
-        if component.is_stale(proxy).await? {
+        if component.is_stale(&plan.listeners()).await? {
             say(format!("{} does not use apilane until it is restarted", component.name));
         }
     }
@@ -245,7 +246,7 @@ fn tidy(plan: &Plan) -> Outcome {
             journal::remove(&copy.path())?;
         }
     }
-    if !Record::path(&plan.node).exists() {
+    if in_use.is_empty() && !Record::path(&plan.node).exists() {
         super::uninstall::remove_leftovers(&plan.node)?;
     }
     Ok(())

@@ -16,6 +16,8 @@ use crate::disk;
 
 pub struct Journal {
     pub deployer: Deployer,
+    /// The proxy's listeners.
+    ours: Vec<SocketAddr>,
     undo: Vec<Undo>,
 }
 
@@ -23,12 +25,12 @@ enum Undo {
     File(PathBuf, Option<String>),
     Slot(Slot, Option<String>),
     /// Comes after the undoing of its kubeconfig.
-    Restart(Component, SocketAddr),
+    Restart(Component),
 }
 
 impl Journal {
-    pub fn new(deployer: Deployer) -> Self {
-        Self { deployer, undo: Vec::new() }
+    pub fn new(deployer: Deployer, ours: Vec<SocketAddr>) -> Self {
+        Self { deployer, ours, undo: Vec::new() }
     }
 
     /// Returns whether that changed it.
@@ -53,15 +55,14 @@ impl Journal {
         &mut self,
         component: &Component,
         kubeconfig: &str,
-        proxy: SocketAddr,
         restart: bool,
     ) -> Outcome {
         if restart && component.text()? != kubeconfig {
-            self.undo.push(Undo::Restart(component.clone(), proxy));
+            self.undo.push(Undo::Restart(component.clone()));
         }
         self.write(&component.kubeconfig, kubeconfig)?;
         if restart {
-            component.bring_up_to_date(proxy, self.deployer.limit).await?;
+            component.bring_up_to_date(&self.ours, self.deployer.limit).await?;
         }
         Ok(())
     }
@@ -109,8 +110,8 @@ impl Journal {
                 deployer.place(slot, &old).await?;
                 deployer.await_ready(slot, SystemTime::UNIX_EPOCH).await
             }
-            Undo::Restart(component, proxy) => {
-                component.bring_up_to_date(proxy, deployer.limit).await
+            Undo::Restart(component) => {
+                component.bring_up_to_date(&self.ours, deployer.limit).await
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Works out what a node should have, from the flags, the last install and the node itself.
 
-use std::path::PathBuf;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
 use super::component::Component;
 use super::config_file::ConfigFile;
@@ -9,6 +10,7 @@ use super::node::{Apiserver, Node};
 use super::pod::Pod;
 use super::program::{Binary, find_sandbox_image, guess_sandbox_image};
 use super::record::Record;
+use super::seeds::fill_backends;
 use super::unit::Unit;
 use super::{Outcome, fingerprint};
 use crate::config::Mode;
@@ -85,33 +87,42 @@ impl Plan {
             // For discovery, and for probes where anonymous requests are refused.
             config.fill("kubeconfig", kubelet.kubeconfig.display().to_string());
         }
-        let backends = backends(choices, &config, apiserver.as_ref(), &components).await?;
-        config.set_backends(&backends);
+        fill_backends(&choices.backend, &mut config, apiserver.as_ref(), &components).await?;
         config.fill("state_dir", node.state().display().to_string());
         if config.terminates() || !config.has("kubeconfig") {
             config.fill_keys(apiserver.as_ref(), &node.folder().join("pki"));
         }
+        config.fill_listener();
+        let listener = config.listener()?;
+        record.listeners.extend(Some(listener).filter(|it| !record.listeners.contains(it)));
+        check_state_dir(&node, &config)?;
         record.config_fingerprint = is_ours.then(|| fingerprint(config.text().as_bytes()));
 
         let mut warnings = Vec::new();
         let binary = record.image.is_none().then(|| Binary::own(&node)).transpose()?;
         let program =
             binary.as_ref().map_or(PathBuf::from("/apilane"), |binary| binary.path.clone());
+        let (admin, state) = (config.admin_as_bound()?, config.state_dir());
         let runner = if record.kubelet {
-            let ca_key = node.folder().join("pki/ca.key");
-            Runner::Unit(Unit { program, config: node.config(), state: config.state_dir(), ca_key })
+            let folder = node.folder().to_owned();
+            Runner::Unit(Unit { program, config: node.config(), admin, state, folder })
         } else {
             Runner::Pod(Pod {
                 image: image(&record, apiserver.as_ref(), &mut warnings)?,
                 libraries: binary.as_ref().map(|_| Binary::libraries()).unwrap_or_default(),
                 program,
                 config: node.config(),
-                admin: config.admin()?,
-                state: config.state_dir(),
-                files: mounted_files(&node, &config)?,
+                admin,
+                state,
+                files: mounted_files(&node, &config, &components)?,
             })
         };
         Ok(Self { node, config, record, components, binary, apiserver, warnings, runner })
+    }
+
+    /// Every address at which a component may find the proxy.
+    pub fn listeners(&self) -> Vec<SocketAddr> {
+        [self.config.listeners(), self.record.listeners.clone()].concat()
     }
 
     pub fn slot(&self) -> Slot {
@@ -126,48 +137,6 @@ impl Plan {
         };
         render(&format!("{}-{}", slot.name(), fingerprint(render("").as_bytes())))
     }
-}
-
-/// A seed stays for ever, so where discovery will find the other apiservers, it is left to.
-async fn backends(
-    choices: &Choices,
-    config: &ConfigFile,
-    apiserver: Option<&Apiserver>,
-    components: &[Component],
-) -> Outcome<Vec<BackendAddress>> {
-    let local = apiserver.map(|apiserver| BackendAddress::Ip(apiserver.address()));
-    let mut backends =
-        if choices.backend.is_empty() { config.backends() } else { choices.backend.clone() };
-    if let Some(local) = local.filter(|local| !backends.contains(local))
-        && (backends.is_empty() || !choices.backend.is_empty() && !names_this_host(&backends))
-    {
-        backends.insert(0, local);
-    }
-    let discovers = config.terminates() || config.has("kubeconfig") || config.has("discovery.dns");
-    if !choices.backend.is_empty() || discovers && !backends.is_empty() {
-        return Ok(backends);
-    }
-
-    let mut fallback = None;
-    for component in components {
-        let user = component.user(None)?;
-        let found = user.apiservers(&user.server).await.into_iter().map(BackendAddress::Ip);
-        let new: Vec<_> = found.filter(|address| !backends.contains(address)).collect();
-        backends.extend(new);
-        fallback = Some(user.server);
-    }
-    backends.extend(fallback.filter(|_| backends.is_empty()));
-    match backends.is_empty() {
-        true => Err("no apiserver was found: name each with --backend".to_owned()),
-        false => Ok(backends),
-    }
-}
-
-fn names_this_host(backends: &[BackendAddress]) -> bool {
-    backends.iter().any(|backend| {
-        let resolved = std::net::ToSocketAddrs::to_socket_addrs(&backend.to_string());
-        resolved.is_ok_and(|mut all| all.any(|address| crate::net::host::owns(address.ip())))
-    })
 }
 
 fn image(
@@ -189,12 +158,18 @@ fn image(
 }
 
 /// Those that the config needs from outside its own folder.
-fn mounted_files(node: &Node, config: &ConfigFile) -> Outcome<Vec<PathBuf>> {
+fn mounted_files(node: &Node, config: &ConfigFile, edited: &[Component]) -> Outcome<Vec<PathBuf>> {
     let mut files = config.key_files();
     files.extend(config.load().1.paths());
     files.retain(|file| !file.starts_with(node.home()));
     files.sort();
     files.dedup();
+    if let Some(component) = edited.iter().find(|it| files.contains(&it.kubeconfig)) {
+        return Err(format!(
+            "install replaces {}, and the pod's mount would not follow: give `kubeconfig` a file of its own",
+            component.kubeconfig.display()
+        ));
+    }
     let ca_key = std::fs::read_to_string(node.folder().join("pki/ca.key")).unwrap_or_default();
     let holds_it = |file: &&PathBuf| {
         std::fs::read_to_string(file).is_ok_and(|text| text.contains(ca_key.trim()))
@@ -205,6 +180,21 @@ fn mounted_files(node: &Node, config: &ConfigFile) -> Outcome<Vec<PathBuf>> {
             file.display()
         )),
         None => Ok(files),
+    }
+}
+
+/// The proxy may write there.
+fn check_state_dir(node: &Node, config: &ConfigFile) -> Outcome {
+    let real = |path: &Path| std::fs::canonicalize(path).unwrap_or(path.to_owned());
+    let guarded = [node.home(), node.programs(), node.manifests(), node.folder().join("pki")];
+    match config.state_dir().map(|state| real(&state)) {
+        Some(state) if guarded.iter().any(|folder| real(folder).starts_with(&state)) => {
+            Err(format!(
+                "state_dir {} holds files that the proxy must not write: give it a folder of its own",
+                state.display()
+            ))
+        }
+        _ => Ok(()),
     }
 }
 

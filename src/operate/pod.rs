@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
+use crate::net::host;
+
 pub struct Pod {
     pub image: String,
     /// Inside the container.
@@ -43,7 +45,9 @@ impl Pod {
         };
         let (image, program, config) =
             (json!(self.image), quoted(&self.program), quoted(&self.config));
-        let (host, port) = (json!(self.admin.ip()), self.admin.port());
+        let (host, port) = (json!(host::reachable_at(self.admin).ip()), self.admin.port());
+        // Also as a flag, so that no reload can take the port away from under the probe.
+        let admin = self.admin;
         let livez = format!("{{host: {host}, port: {port}, path: /livez}}");
         // No readiness probe: it would depend on an apiserver. No `ports`: the kubelet would refuse
         // the second pod of an upgrade.
@@ -76,6 +80,7 @@ spec:
     - run
     - --supervise
     - --instance={instance}
+    - --admin={admin}
     - --config
     - {config}
 {environment}    resources:

@@ -3,6 +3,7 @@
 //! It keeps no copy of a kubeconfig. A copy would hold keys, and be wrong after the next renewal.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ pub struct Record {
     pub kubelet: bool,
     /// Of the config, as long as nobody else has had a hand in it.
     pub config_fingerprint: Option<String>,
+    /// Each address that a kubeconfig has been pointed at. The config may forget one, or break.
+    pub listeners: Vec<SocketAddr>,
     /// By the kubeconfig's file name.
     pub originals: BTreeMap<String, Target>,
 }

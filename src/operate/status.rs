@@ -7,9 +7,8 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::config_file::ConfigFile;
 use super::node::Node;
-use super::{Format, Outcome, ask, printable};
+use super::{Format, Outcome, ask, deploy, printable};
 use crate::config::address::ListenAddress;
 use crate::status::{Backend, Status, Time};
 
@@ -28,10 +27,7 @@ pub struct Options {
 }
 
 pub async fn status(Options { admin, node, watch, output }: Options) -> Outcome {
-    // A broken config is a good reason to ask for the status.
-    let installed = || ConfigFile::open(node.config()).and_then(|config| config.admin()).ok();
-    let admin =
-        admin.map(|admin| admin.0).or_else(installed).unwrap_or(([127, 0, 0, 1], 6446).into());
+    let admin = admin.map_or_else(|| deploy::admin(&node), |admin| admin.0);
     loop {
         let page = match output {
             Format::Json if watch => {

@@ -1,16 +1,17 @@
 //! `apilane uninstall`. The components move first, and the proxy goes only when none needs it.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use super::component::Component;
 use super::config_file::ConfigFile;
-use super::deploy::{Deployer, Slot};
+use super::deploy::{self, Deployer, Slot};
 use super::install::Care;
 use super::journal::{self, Journal};
 use super::node::Node;
 use super::record::Record;
 use super::repoint::Target;
-use super::{Outcome, fingerprint, print, say};
+use super::{Outcome, ask, fingerprint, print, retry, say};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -18,13 +19,18 @@ pub struct Options {
     node: Node,
     #[command(flatten)]
     care: Care,
+    /// Remove the proxy even while something is connected to it
+    #[arg(long)]
+    force: bool,
 }
 
-pub async fn uninstall(Options { node, care }: Options) -> Outcome {
+pub async fn uninstall(Options { node, care, force }: Options) -> Outcome {
     let _lock = (!care.dry_run).then(|| journal::lock(&node)).transpose()?;
-    let (record, config) = (Record::load(&node)?, ConfigFile::open(node.config())?);
-    let proxy = config.listener()?;
-    let moves = moves(&node, record.as_ref(), proxy)?;
+    // A broken config may be the very reason for this.
+    let (record, config) = (Record::load(&node)?, ConfigFile::open(node.config()));
+    let mut ours = config.map(|config| config.listeners()).unwrap_or_default();
+    ours.extend(record.iter().flat_map(|record| &record.listeners));
+    let moves = moves(&node, record.as_ref(), &ours)?;
     let deployed = Slot::all().iter().any(|slot| slot.path(&node).exists());
     if record.is_none() && !deployed && moves.is_empty() {
         say("apilane is not installed");
@@ -37,36 +43,36 @@ pub async fn uninstall(Options { node, care }: Options) -> Outcome {
         check_way_back(&moves).await?;
     }
 
-    let mut journal =
-        Journal::new(Deployer { node: node.clone(), admin: config.admin()?, limit: care.timeout });
+    let deployer = Deployer { node: node.clone(), limit: care.timeout };
+    let mut journal = Journal::new(deployer, ours.clone());
     for (component, target) in &moves {
         let moved = async {
             journal
-                .move_component(component, &component.pointed_at(target)?, proxy, !care.no_restart)
+                .move_component(component, &component.pointed_at(target)?, !care.no_restart)
                 .await
         };
         if let Err(error) = moved.await {
             return Err(journal.roll_back(error).await);
         }
     }
-    for (component, _) in &moves {
-        if component.is_stale(proxy).await? {
-            let name = component.name;
-            say(format!(
-                "{name} still uses apilane, which therefore stays: restart it, and run this again"
-            ));
-            return Ok(());
+    match check_unused(&node, &moves, &ours).await {
+        Err(users) if !force => {
+            let left = format!(
+                "{users}, so apilane stays: see to that and run this again, or give --force"
+            );
+            return care.no_restart.then(|| say(&left)).ok_or(left);
         }
+        _ => {}
     }
     for slot in Slot::all() {
         journal.deployer.remove(slot).await?;
     }
 
-    let fingerprint = config.saved.as_ref().map(|text| fingerprint(text.as_bytes()));
-    if record.is_some_and(|record| record.config_fingerprint == fingerprint) {
-        journal::remove(&config.path)?;
-    } else if config.saved.is_some() {
-        say(format!("kept {}, which has your edits", config.path.display()));
+    let saved = std::fs::read(node.config()).ok().map(|content| fingerprint(&content));
+    if record.is_some_and(|record| record.config_fingerprint == saved) {
+        journal::remove(&node.config())?;
+    } else if saved.is_some() {
+        say(format!("kept {}, which has your edits", node.config().display()));
     }
     journal::remove(&Record::path(&node))?;
     remove_leftovers(&node)?;
@@ -86,16 +92,15 @@ pub fn remove_leftovers(node: &Node) -> Outcome {
 fn moves(
     node: &Node,
     record: Option<&Record>,
-    proxy: SocketAddr,
+    ours: &[SocketAddr],
 ) -> Outcome<Vec<(Component, Target)>> {
     let mut moves = Vec::new();
     for component in Component::all(node) {
         let original = record.and_then(|record| record.originals.get(component.file_name));
         // A file that we never touched need not even be one that we can read.
-        let points_here = component
-            .points_at(proxy)
-            .or_else(|error| original.map_or(Ok(false), |_| Err(error)))?;
-        let target = match (original, points_here) {
+        let listener =
+            component.points_at(ours).or_else(|error| original.map_or(Ok(None), |_| Err(error)))?;
+        let target = match (original, listener.is_some()) {
             (None, false) => continue,
             // kubeadm has made it anew, or an earlier uninstall got this far.
             (Some(_), false) => component.target()?,
@@ -124,4 +129,23 @@ async fn check_way_back(moves: &[(Component, Target)]) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// It may have clients that install knows nothing of, such as an outside load balancer.
+async fn check_unused(node: &Node, moves: &[(Component, Target)], ours: &[SocketAddr]) -> Outcome {
+    for (component, _) in moves {
+        if component.is_stale(ours).await? {
+            return Err(format!("{} still uses apilane until it is restarted", component.name));
+        }
+    }
+    let unused = async || {
+        let listeners = ask::status(deploy::admin(node)).await.map(|status| status.listeners);
+        match listeners.into_iter().flatten().find(|listener| listener.connections > 0) {
+            Some(busy) => {
+                Err(format!("{} still has {} connections", busy.address, busy.connections))
+            }
+            None => Ok(()),
+        }
+    };
+    retry(Duration::from_secs(5), unused).await
 }

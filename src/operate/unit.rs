@@ -1,5 +1,6 @@
 //! The systemd unit, for a node whose kubelet uses apilane and so cannot be the one to start it.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -9,7 +10,9 @@ pub struct Unit {
     pub program: PathBuf,
     pub config: PathBuf,
     pub state: Option<PathBuf>,
-    pub ca_key: PathBuf,
+    pub admin: SocketAddr,
+    /// kubeadm's.
+    pub folder: PathBuf,
 }
 
 impl Unit {
@@ -19,12 +22,15 @@ impl Unit {
         let lines = include_str!("../../config/apilane.service").lines().map(|line| {
             let value = match line.split_once('=') {
                 Some(("ExecStart", _)) => {
-                    format!("{program} run --supervise --instance={instance} --config {config}")
+                    let flags = format!("--instance={instance} --admin={}", self.admin);
+                    format!("{program} run --supervise {flags} --config {config}")
                 }
                 Some(("ReadWritePaths", _)) => {
                     self.state.as_ref().map(|state| quoted("-", state)).unwrap_or_default()
                 }
-                Some(("InaccessiblePaths", _)) => quoted("-", &self.ca_key),
+                Some(("InaccessiblePaths", path)) => {
+                    quoted("-", &self.folder.join(path.trim_start_matches("-/etc/kubernetes/")))
+                }
                 _ => return format!("{line}\n"),
             };
             format!("{}={value}\n", line.split('=').next().unwrap_or_default())

@@ -40,6 +40,7 @@ pub enum Observation {
         life: u32,
     },
     Local(bool),
+    Fallback(bool),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -272,6 +273,7 @@ impl Fleet {
                 self.outputs.push_back(Output::Changed);
             }
             Observation::Trust { .. } => {}
+            Observation::Fallback(is_fallback) => health.is_fallback = is_fallback,
             Observation::Local(is_local) => member.is_local = is_local,
         }
         self.review();

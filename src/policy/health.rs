@@ -67,6 +67,8 @@ pub struct Health {
     pub watches: u32,
     /// It is no longer wanted as a backend, and only finishes its work.
     pub(super) removed: bool,
+    /// A load balancer, say, whose probes speak for only one of the servers behind it.
+    pub(super) is_fallback: bool,
     pub(super) readiness: Readiness,
     pub(super) pulse: Pulse,
     /// Since when nothing has been wrong with it, while it is not ready yet.
@@ -91,6 +93,7 @@ impl Health {
             active: 0,
             watches: 0,
             removed: false,
+            is_fallback: false,
             readiness: Readiness::new(),
             pulse: Pulse::default(),
             recovering_since: None,
@@ -108,6 +111,7 @@ impl Health {
         match (self.state, &self.readiness.verdict) {
             _ if self.removed => None,
             (State::Ready, Verdict::Unjudged(_)) => Some(Rank::Unjudged),
+            (State::Ready, _) if self.is_fallback => Some(Rank::Unjudged),
             (State::Ready, _) => Some(Rank::Ready),
             _ if self.recovering_since.is_some() => Some(Rank::Recovering),
             (State::Degraded, _) if !self.pulse.lagging => Some(Rank::Degraded),

@@ -109,7 +109,10 @@ impl Cluster {
     pub(super) fn place(&self, id: BackendId, resolved: &[SocketAddr]) {
         let (config, backend) = (self.config(), self.backend(id));
         let address = &backend.address;
+        let is_fallback = config.fallbacks.contains(address);
+        self.observe(id, Observation::Fallback(is_fallback));
         let is_local = match (&config.local, address) {
+            _ if is_fallback => Ok(false),
             (Local::None, _) => Ok(false),
             (Local::Named(named), _) => Ok(named == address),
             (Local::Detect, BackendAddress::Ip(address)) => host::try_owns(address.ip()),

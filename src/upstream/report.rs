@@ -89,7 +89,9 @@ impl Cluster {
         let (backend, why) = (backend.address.to_string(), health.why.to_string());
         let (from, to) = (record.state.name(), health.state.name());
         match health.rank() {
-            Some(Rank::Ready) => tracing::info!(backend, from, to, why, "backend state changed"),
+            _ if health.state == State::Ready && !health.refuses_probes() => {
+                tracing::info!(backend, from, to, why, "backend state changed")
+            }
             _ => tracing::warn!(backend, from, to, why, "backend state changed"),
         }
         *record.entered.entry(to).or_default() += 1;

@@ -96,7 +96,18 @@ async fn a_bad_config_and_a_proxy_that_is_not_running() {
     wait::until("it has noticed", async || !node.status().await["config"]["error"].is_null()).await;
     expect(&node, &[("fault config", "config.toml:2: unknown field"), ("fault reload", "timeuot")])
         .await;
+    let copy =
+        node.read("manifests/apilane.yaml").replace("localhost/apilane:1", "localhost/missing");
+    node.write("manifests/apilane.yaml.bak", &copy);
     std::fs::remove_file(node.path("manifests/apilane.yaml")).unwrap();
     wait::until("it has stopped", async || node.kubelet.pid("apilane.yaml").is_none()).await;
-    expect(&node, &[("fault proxy", "apilane is not running")]).await;
+    expect(
+        &node,
+        &[
+            ("fault proxy", "apilane is not running"),
+            ("fault deployment", "no pod or unit"),
+            ("fault deployment", "a second manifest"),
+        ],
+    )
+    .await;
 }

@@ -4,9 +4,9 @@ use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::Stdio;
 
+use apilane_kit::client::Client;
 use apilane_kit::standin::{Answer, Fault};
 use serde_json::json;
-use tokio::task::{JoinSet, LocalSet};
 
 use crate::node::{INSTALL, Node};
 
@@ -27,6 +27,16 @@ async fn what_cannot_work_is_refused_before_anything_changes() {
     )]);
     refused(&node, &[], "holds the CA's key").await;
     node.write_apiserver(&[]);
+
+    for (line, expected) in [
+        ("state_dir = '..'".to_owned(), "give it a folder of its own"),
+        (format!("kubeconfig = {:?}", node.path("scheduler.conf")), "a file of its own"),
+    ] {
+        let config = node.read("apilane/config.toml");
+        node.write("apilane/config.toml", &format!("{line}\n{config}"));
+        refused(&node, &[], expected).await;
+        node.write("apilane/config.toml", &config);
+    }
 
     let taken = TcpListener::bind(node.listener).unwrap();
     refused(&node, &[], "stop the program that has it").await;
@@ -104,6 +114,34 @@ async fn an_upgrade_that_does_not_start_leaves_the_old_pod_alone() {
 }
 
 #[tokio::test]
+async fn a_failed_install_spares_a_deployment_that_was_made_by_hand() {
+    let node = Node::start().await;
+    node.run(&["install"]).await;
+    std::fs::remove_file(node.path("apilane/installed.json")).unwrap();
+    let files = node.files();
+    node.fail(
+        &["install", "--image", "localhost/missing", "--timeout", "1s"],
+        "Is localhost/missing on",
+    )
+    .await;
+    assert!(node.files() == files);
+}
+
+#[tokio::test]
+async fn uninstall_needs_no_config_but_waits_for_unknown_clients() {
+    let node = Node::start().await;
+    let before = node.files();
+    node.run(INSTALL).await;
+    node.write("apilane/config.toml", "mode = ");
+    let stranger = Client::new(node.listener, &node.pki);
+    stranger.get("/version").await.unwrap();
+    node.fail(&["uninstall"], "still has 1 connections, so apilane stays").await;
+    node.expect_components_on(node.apiservers[0].address());
+    node.run(&["uninstall", "--force"]).await;
+    assert!(node.files() == before);
+}
+
+#[tokio::test]
 async fn uninstall_does_not_hand_the_components_to_a_dead_apiserver() {
     let mut node = Node::start().await;
     node.run(INSTALL).await;
@@ -128,20 +166,16 @@ async fn either_command_finishes_after_a_killed_uninstall() {
     after_each_kill(INSTALL, &["uninstall"]).await;
 }
 
-/// Kills `victim` after its first change, on another node after its second, and so on.
-async fn after_each_kill(first: &'static [&str], victim: &'static [&str]) {
-    for install in [true, false] {
-        let tries = (0..STEPS).map(|step| kill_then_finish(first, victim, step, install));
-        let (mut running, local) = (JoinSet::new(), LocalSet::new());
-        tries.for_each(|attempt| drop(running.spawn_local_on(attempt, &local)));
-        let reached = local.run_until(running.join_all()).await;
-        let steps = reached.into_iter().filter(|&reached| reached).count();
-        assert!((4..STEPS).contains(&steps), "{victim:?} made {steps} changes");
+/// Kills `victim` after its first change, then on a new node after its second, and so on.
+async fn after_each_kill(first: &[&str], victim: &[&str]) {
+    for step in 0.. {
+        let [with_install, with_uninstall] =
+            [true, false].map(|install| kill_then_finish(first, victim, step, install));
+        if tokio::join!(with_install, with_uninstall) == (false, false) {
+            return assert!(step >= 4, "only {step} steps");
+        }
     }
 }
-
-/// More than any of them takes.
-const STEPS: usize = 9;
 
 /// Returns whether there was such a step.
 async fn kill_then_finish(first: &[&str], victim: &[&str], step: usize, install: bool) -> bool {

@@ -1,7 +1,7 @@
 //! install and uninstall when nothing goes wrong.
 
 use std::fs;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -171,4 +171,27 @@ async fn with_no_restart_the_pod_stays_while_a_component_needs_it() {
     wait::until("both are back", async || node.servers_in_use() == [&*direct; 2]).await;
     node.run(&["uninstall", "--no-restart"]).await;
     assert!(!node.path("manifests/apilane.yaml").exists());
+}
+
+#[tokio::test]
+async fn the_components_and_the_admin_listener_can_move_to_other_ports() {
+    let node = Node::start().await;
+    let (before, moved) = (node.files(), SocketAddr::new(node.listener.ip(), 7445));
+    node.run(INSTALL).await;
+    node.edit(
+        "apilane/config.toml",
+        "[[listener]]",
+        &format!("[[listener]]\naddress = '{moved}'\n[[listener]]"),
+    );
+    node.edit("apilane/config.toml", ":6446", ":7446");
+    wait::until("it has reloaded", async || node.status().await["listeners"][1].is_object()).await;
+    assert!(node.run(&["doctor"]).await.contains("`admin` has changed"));
+
+    node.run(INSTALL).await;
+    node.expect_components_on(moved);
+    assert!(node.read("manifests/apilane.yaml").contains("port: 7446"));
+    node.edit("apilane/config.toml", ":7445", ":8445");
+    node.run(&["uninstall"]).await;
+    node.expect_components_on(node.apiservers[0].address());
+    assert!(node.files() == before);
 }

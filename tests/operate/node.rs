@@ -50,16 +50,6 @@ impl Node {
     pub fn worker() -> Self {
         let (pki, store, dir) = (Pki::generate(), Store::default(), TempDir::new().unwrap());
         let apiservers = [(); 2].map(|()| StandIn::start(&pki, &store));
-        let slice = |server: &StandIn| json!({"endpoints": [{"addresses": ["127.0.0.1"]}], "ports": [{"port": server.address().port()}]});
-        let list = json!({ "items": apiservers.each_ref().map(slice) });
-        for server in &apiservers {
-            let list = list.clone();
-            server.script(move |seen| {
-                seen.line()
-                    .contains("endpointslices")
-                    .then(|| Fault::Answer(Answer::json(200, &list)))
-            });
-        }
         for folder in ["kubernetes/manifests", "kubernetes/apilane", "units", "path"] {
             fs::create_dir_all(dir.path().join(folder)).unwrap();
         }
@@ -67,6 +57,7 @@ impl Node {
         let ip = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
         let kubelet = Kubelet::start(&dir.path().join("kubernetes/manifests"), runtime);
         let node = Self { kubelet, apiservers, pki, listener: (ip, 6445).into(), dir };
+        node.apiservers.iter().for_each(|server| node.list_apiservers_on(server));
         node.write(
             "apilane/config.toml",
             &format!("admin = '{ip}:6446' # mine\nshutdown_timeout = '200ms'\n\n[[listener]]\naddress = '{ip}:6445'\n"),
@@ -76,6 +67,17 @@ impl Node {
             &node.pki.ca.client("system:node:n", &["system:nodes"]),
         );
         node
+    }
+
+    pub fn list_apiservers_on(&self, server: &StandIn) {
+        let slice = |server: &StandIn| {
+            let ports = json!([{"port": server.address().port()}]);
+            json!({"endpoints": [{"addresses": ["127.0.0.1"]}], "ports": ports})
+        };
+        let list = json!({ "items": self.apiservers.each_ref().map(slice) });
+        server.script(move |seen| {
+            seen.line().contains("endpointslices").then(|| Fault::Answer(Answer::json(200, &list)))
+        });
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -3,6 +3,9 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use apilane_kit::client::Client;
+use apilane_kit::standin::{SERVED_BY, StandIn, Store};
+use apilane_kit::wait;
 use serde_json::{Value, json};
 
 use crate::node::Node;
@@ -72,4 +75,37 @@ async fn adding_the_kubelet_moves_the_proxy_from_its_pod_to_a_unit() {
     node.expect_components_on(node.listener);
     let doctor: Value = serde_json::from_str(&node.run(&["doctor", "-o", "json"]).await).unwrap();
     assert_eq!((&doctor["faults"], &doctor["warnings"]), (&json!(0), &json!(0)));
+}
+
+#[tokio::test]
+async fn a_workers_load_balancer_is_used_only_when_no_apiserver_is_known_to_be_ready() {
+    let mut node = with_systemd(Node::worker());
+    let balancer = StandIn::start(&node.pki, &Store::default());
+    node.list_apiservers_on(&balancer);
+    node.edit(
+        "kubelet.conf",
+        &node.apiservers[0].address().to_string(),
+        &balancer.address().to_string(),
+    );
+    node.run(&["install", "--kubelet"]).await;
+    let config = node.read("apilane/config.toml");
+    assert!(
+        config.contains(&format!("fallbacks = [\"{}\"]", balancer.address()))
+            && !config.contains("backends")
+    );
+    wait::until("all are ready", async || {
+        node.status().await.to_string().matches("\"state\":\"ready\"").count() == 3
+    })
+    .await;
+
+    let client = Client::new(node.listener, &node.pki);
+    let via_balancer = async || {
+        let answer = client.reconnected().get("/version").await.unwrap();
+        answer.header(SERVED_BY).unwrap() == balancer.address().to_string()
+    };
+    for _ in 0..20 {
+        assert!(!via_balancer().await);
+    }
+    node.apiservers.iter_mut().for_each(StandIn::kill);
+    assert!(via_balancer().await);
 }

@@ -224,3 +224,17 @@ async fn a_pipe_is_read_only_once() {
     proxy.reload(&format!("backends = {}", list(&[&cluster.b]))).await;
     proxy.wait_for_metric("apilane_backend_state", &[("state", "ready")], 2.0).await;
 }
+
+#[tokio::test]
+async fn backends_of_which_none_answers_do_not_replace_healthy_ones() {
+    let (mut cluster, mut proxy, client) = Cluster::behind(Mode::Tcp, &[]).await;
+    cluster.c.kill();
+    proxy.wait_for_state(cluster.c.address(), "down").await;
+    proxy.rewrite(&cluster.toml(Mode::Tcp, &[("backends", &list(&[&cluster.c]))]));
+    proxy.expect_reload_refused("it removes every healthy backend").await;
+    assert_eq!(served_by(&client).await, cluster.a.address());
+
+    cluster.c.restart();
+    proxy.wait_for_metric(SUCCESSFUL, &[], 1.0).await;
+    assert_eq!(served_by(&client.reconnected()).await, cluster.c.address());
+}

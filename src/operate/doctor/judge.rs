@@ -171,6 +171,13 @@ pub(super) fn spread(backends: &[Backend]) -> Option<Finding> {
     })
 }
 
+/// The kubelet reads every file there, whatever its ending.
+pub(super) fn copy(path: &Path, pod: &Value) -> Option<Finding> {
+    let message = format!("{} is a second manifest of the pod apilane", path.display());
+    (pod["metadata"]["name"] == "apilane" && !path.ends_with("apilane.yaml"))
+        .then(|| Finding::fault("deployment", message, "move it out of that folder"))
+}
+
 /// Images have lost their shells before, and the kubelet then restarts the pod for ever.
 pub(super) fn probes(path: &Path, pod: &Value) -> Vec<Finding> {
     let containers = pod["spec"]["containers"].as_array().into_iter().flatten();
