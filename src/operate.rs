@@ -78,7 +78,13 @@ async fn retry<T>(limit: Duration, mut attempt: impl AsyncFnMut() -> Outcome<T>)
     let began = Instant::now();
     loop {
         match attempt().await {
-            Err(_) if began.elapsed() < limit => sleep(Duration::from_millis(100)).await,
+            Err(_) if began.elapsed() < limit => {
+                // Ever more slowly, to leave a small node to what is starting.
+                sleep(
+                    (began.elapsed() / 8).clamp(Duration::from_millis(25), Duration::from_secs(1)),
+                )
+                .await;
+            }
             outcome => return outcome,
         }
     }

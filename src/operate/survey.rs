@@ -30,6 +30,12 @@ pub async fn survey(config: Config) -> Vec<Backend> {
         (std::mem::replace(&mut was_settled, now) && now).then_some(()).ok_or_else(String::new)
     };
     let _ = retry(LONGEST, settled).await;
+    // On a starved node, even the first probe can take longer.
+    let unheard = |backend: &Backend| backend.state == "starting" && backend.latency_ms.is_none();
+    let probed = async || {
+        (!cluster.backend_statuses().iter().any(unheard)).then_some(()).ok_or_else(String::new)
+    };
+    let _ = retry(LONGEST * 4, probed).await;
     probing.abort();
     cluster.backend_statuses()
 }
