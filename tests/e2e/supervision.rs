@@ -7,7 +7,7 @@ use apilane_kit::process::Signal;
 use apilane_kit::real::{Cluster, NODES};
 use apilane_kit::wait;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::support::api::Api;
 use crate::support::audit::Mark;
@@ -23,28 +23,36 @@ pub async fn leases_outlive_ten_crashes_and_an_upgrade(cluster: &mut Cluster) {
         Front::launch(cluster, Route::Http, "", &flags).await.serving(&NODES).await
     };
     let (api, mut old) = (Api::of(cluster, LOCAL), instance("old").await);
+    let start = Mark::now(cluster);
     let mut components = Components::start(cluster, &old, "supervised").await;
     components.wait_for_informers().await;
     let (leaders, mark) = (components.leaders(&api).await, Mark::now(cluster));
 
-    let watches = async |front: &Front| front.proxy().metric("apilane_backend_watches", &[]).await;
     sleep(SHORTEST_WATCH).await;
-    let all = watches(&old).await;
-    let recovers = async |front: &Front| {
-        wait::until("every watch is open again", async || watches(front).await >= all).await;
-    };
-    for _ in 0..10 {
-        old.proxy().crash_worker().await;
-        recovers(&old).await;
+    let all = components.watched(&start.requests_since(cluster));
+    let watches_return = async |since: Mark| {
+        let missing = || &all - &components.watched(&since.requests_since(cluster));
+        let waiting = async {
+            while !missing().is_empty() {
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        assert!(timeout(wait::DEADLINE, waiting).await.is_ok(), "unwatched: {:?}", missing());
         sleep(SHORTEST_WATCH).await;
+    };
+    assert!(all.len() > 40, "{all:?}");
+    for _ in 0..10 {
+        let since = Mark::now(cluster);
+        old.proxy().crash_worker().await;
+        watches_return(since).await;
     }
     assert_eq!(old.proxy().metric("apilane_worker_restarts_total", &[]).await, 10.0);
-    let new = instance("new").await;
+    let (_new, since) = (instance("new").await, Mark::now(cluster));
     let parent = &mut old.proxy_mut().process;
     parent.signal(Signal::TERM);
     assert!(parent.exited(wait::DEADLINE).await.success());
 
-    recovers(&new).await;
+    watches_return(since).await;
     let workload = Workload::create(&api, "supervised-web").await;
     workload.wait_for_bound_pods(&api, 1, wait::DEADLINE).await;
     components.wait_for_renewals(&api).await;

@@ -1,5 +1,6 @@
 //! A real scheduler and controller-manager, and work for them.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -86,9 +87,19 @@ impl Components {
     /// Whether one of the two asked for a whole collection, by a list or a streaming list.
     pub fn listed(&self, request: &Record) -> bool {
         let lists = request.verb == "list" && !request.uri.contains("continue=");
-        (lists || request.uri.contains("sendInitialEvents=true"))
-            && request.user.groups.contains(&self.pair)
-            && !request.user_agent.starts_with("apilane/")
+        (lists || request.uri.contains("sendInitialEvents=true")) && self.sent(request)
+    }
+
+    /// Who watched which collection.
+    pub fn watched(&self, requests: &[Record]) -> BTreeSet<String> {
+        let watches = requests.iter().filter(|it| it.verb == "watch" && self.sent(it));
+        watches
+            .map(|it| format!("{} {}", it.user.username, it.uri.split('?').next().unwrap()))
+            .collect()
+    }
+
+    fn sent(&self, request: &Record) -> bool {
+        request.user.groups.contains(&self.pair) && !request.user_agent.starts_with("apilane/")
     }
 
     async fn leases(&self, api: &Api) -> Vec<Value> {
