@@ -10,7 +10,7 @@ mod pem;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ use self::kubeconfig::Kubeconfig;
 use crate::kube::front_proxy::HeaderNames;
 use crate::net::host;
 use crate::policy::ids::MOST_BACKENDS;
+use crate::policy::roster::Source;
 use crate::policy::settings::Settings;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -143,7 +144,7 @@ pub enum LogLevel {
 }
 
 impl Flags {
-    pub fn with_config(path: &std::path::Path) -> Self {
+    pub fn with_config(path: &Path) -> Self {
         Self { config: Some(path.to_owned()), ..Self::default() }
     }
 }
@@ -174,6 +175,10 @@ impl Config {
     pub fn load_from(flags: &Flags, given: Snapshot) -> (Result<Self, ConfigError>, Snapshot) {
         let files = Files::from(given);
         (Self::read(flags, &files), files.into_used())
+    }
+
+    pub fn check_file(path: &Path, given: Snapshot) -> Result<(), ConfigError> {
+        Text::read(path, &Files::from(given))?.parse().map(drop)
     }
 
     fn read(flags: &Flags, files: &Files) -> Result<Self, ConfigError> {
@@ -229,6 +234,13 @@ impl Config {
             metrics,
             backends,
         })
+    }
+
+    pub fn discovers_from(&self, source: Source) -> bool {
+        match source {
+            Source::Endpoints => self.discovery.endpoints && self.keys.have_credentials(),
+            Source::Dns => !self.discovery.dns.is_empty(),
+        }
     }
 
     /// Whether a connection to this address would come back to us.

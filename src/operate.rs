@@ -5,6 +5,7 @@ mod component;
 mod config_file;
 mod deploy;
 pub mod doctor;
+mod edit;
 pub mod install;
 mod journal;
 mod node;
@@ -36,6 +37,19 @@ pub enum Format {
     #[default]
     Text,
     Json,
+}
+
+#[derive(clap::Args)]
+pub struct Care {
+    /// Print what would change, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Leave the components running as they are
+    #[arg(long)]
+    pub no_restart: bool,
+    /// How long to wait for a pod, a unit or a component to start
+    #[arg(long, value_name = "DURATION", default_value = "3m", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
 }
 
 pub fn run<T>(command: impl Future<Output = Outcome<T>>) -> Outcome<T> {

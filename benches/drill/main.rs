@@ -9,6 +9,7 @@ mod witness;
 
 use std::fs;
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use apilane_kit::real::{self, APISERVERS, Cluster};
@@ -42,7 +43,7 @@ struct Options {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() {
+async fn main() -> ExitCode {
     common::prepare().await;
     let options = Options::parse();
     let witness = common::find_program("apilane-witness")
@@ -65,6 +66,9 @@ async fn main() {
         }
     }
     report::print(&fronts, &runs);
+    let checks = report::check(&fronts, &runs);
+    print!("{}", checks.table());
+    checks.exit_code()
 }
 
 /// With a new front and a new witness, so that no run carries over into the next.

@@ -1,6 +1,7 @@
 //! The drill's tables: each run, then each front over all faults.
 
-use crate::common::front::Front;
+use crate::common::checks::Checks;
+use crate::common::front::{Front, Role};
 use crate::common::markdown::table;
 use crate::common::name_of;
 use crate::fault::Fault;
@@ -41,6 +42,22 @@ pub fn print(fronts: &[Front], runs: &[Run]) {
     print!("{}", table(&header("Front"), &each_front.collect::<Vec<_>>()));
 }
 
+/// apilane's promises.
+pub fn check(fronts: &[Front], runs: &[Run]) -> Checks {
+    let mut checks = Checks::default();
+    for &front in fronts.iter().filter(|front| front.role() == Role::Apilane) {
+        // Only `http` mode sees single reads.
+        let promised = if front == Front::ApilaneHttp { 5 } else { 4 };
+        for Column { title, read, .. } in &COLUMNS[..promised] {
+            let own = runs.iter().filter(|run| run.front == front);
+            let sum: u64 = own.map(|run| read(&run.tally)).sum();
+            checks.at_most(format!("{title}, {front}"), sum as f64, 0.0);
+        }
+    }
+    checks
+}
+
+/// What must never happen comes first.
 const COLUMNS: [Column; 10] = [
     Column::count("Leaderships lost", |tally| tally.leaderships_lost),
     Column::count("Writes doubled", |tally| tally.writes_doubled),

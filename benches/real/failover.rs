@@ -179,12 +179,13 @@ struct Term {
     longest_gap: Duration,
 }
 
-/// Renews until the sender of `stop` is dropped.
+/// Renews until the sender of `stop` is dropped, and from then until it succeeds or would give up.
 async fn lead(mut lease: Lease, stop: watch::Receiver<()>) -> Term {
     let (mut term, mut renewed_at) = (Term::default(), Instant::now());
-    while stop.has_changed().is_ok() {
+    loop {
         let outcome = wait::within("a renewal", GIVE_UP, lease.renew()).await;
         term.longest_gap = term.longest_gap.max(renewed_at.elapsed());
+        let is_decided = outcome.is_ok() || term.longest_gap.as_secs_f64() > RENEW_DEADLINE_SECONDS;
         match outcome {
             Ok(()) => renewed_at = Instant::now(),
             Err(error) => {
@@ -192,7 +193,9 @@ async fn lead(mut lease: Lease, stop: watch::Receiver<()>) -> Term {
                 term.failures += 1;
             }
         }
+        if is_decided && stop.has_changed().is_err() {
+            return term;
+        }
         sleep(RENEWAL_GAP).await;
     }
-    term
 }

@@ -30,12 +30,13 @@ const GAP: Duration = Duration::from_millis(400);
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 
 /// A fault may cost a write in flight, and in `tcp` mode whatever its connection carried. It may
-/// never cost a read in `http` mode, or put a watch out of step.
+/// never cost a read or a watch in `http` mode, or put a watch out of step.
 #[derive(Default)]
 pub struct Tally {
     requests: AtomicU32,
     events: AtomicU32,
     failed_http_reads: AtomicU32,
+    ended_http_watches: AtomicU32,
     other_failures: AtomicU32,
     events_out_of_step: AtomicU32,
 }
@@ -45,6 +46,7 @@ impl Tally {
         let count = |counter: &AtomicU32| f64::from(counter.load(Relaxed));
         assert!(count(&self.events) > 0.0, "no informer ever got an event");
         checks.at_most("Reads that failed in `http` mode", count(&self.failed_http_reads), 0.0);
+        checks.at_most("Watches that ended in `http` mode", count(&self.ended_http_watches), 0.0);
         checks.at_most("Events missed or repeated", count(&self.events_out_of_step), 0.0);
     }
 }
@@ -126,7 +128,11 @@ impl Caller {
         loop {
             if let Some(list) = self.get(&self.client, PODS).await {
                 // However a watch ends, an informer lists again.
-                let _ = self.follow(&list.json()).await;
+                let end = self.follow(&list.json()).await;
+                if self.mode == Mode::Http {
+                    eprintln!("  a watch ended in http mode: {end:?}");
+                    self.tally.ended_http_watches.fetch_add(1, Relaxed);
+                }
             }
             sleep(GAP).await;
         }

@@ -116,11 +116,7 @@ impl Discovery {
     }
 
     fn uses(&self, source: Source) -> bool {
-        let config = self.cluster.config();
-        match source {
-            Source::Endpoints => config.discovery.endpoints && config.keys.have_credentials(),
-            Source::Dns => !config.discovery.dns.is_empty(),
-        }
+        self.cluster.config().discovers_from(source)
     }
 
     /// After a failure, `listed` may be only a part of the list, so it makes us forget nothing.

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::line::{Line, READ_TIMEOUT};
 use super::vetting;
 use crate::config::Config;
+use crate::kube::readyz::{self, Readyz};
 use crate::policy::fleet::{Observation, Standing};
 use crate::policy::health::Trust;
 use crate::policy::ids::BackendId;
@@ -42,9 +43,9 @@ pub async fn try_out(cluster: &'static Cluster, candidate: &Config) -> Result<Pa
         let Standing { rank, life, .. } = *cluster.fleet().standing(id);
         let trust = cluster.fleet().health(id).trust;
         old_is_rejected |= trust == Trust::Rejected;
-        let outcome = match rank {
-            Some(_) => vetting::review(&mut line).await.map_err(|problem| problem.message),
-            None => Err("it is not ready, so they cannot be tried yet".to_owned()),
+        let outcome = match rank.is_some() || is_ready(&mut line, candidate).await {
+            true => vetting::review(&mut line).await.map_err(|problem| problem.message),
+            false => Err("it is not ready, so they cannot be tried yet".to_owned()),
         };
         let Err(why) = outcome else {
             passed.push((id, life, backend));
@@ -102,6 +103,13 @@ async fn any_answers(lines: &mut [Line]) -> Result<(), String> {
         }
     }
     outcome
+}
+
+/// One that has moved to the new CA is down as far as the old keys can tell.
+async fn is_ready(line: &mut Line, candidate: &Config) -> bool {
+    let ignored = &candidate.ignore_checks;
+    let answer = line.get(&readyz::path(ignored), READ_TIMEOUT).await;
+    answer.is_ok_and(|answer| Readyz::parse(answer.status, &answer.body, ignored) == Readyz::Pass)
 }
 
 fn is_leaving(cluster: &Cluster, id: BackendId, candidate: &Config) -> bool {

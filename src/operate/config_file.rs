@@ -47,6 +47,12 @@ impl ConfigFile {
         }
     }
 
+    /// Reports the mistakes that show without reading any other file.
+    pub fn check(&self) -> Outcome {
+        let given = Snapshot::of(&self.path, self.text().into_bytes());
+        Config::check_file(&self.path, given).map_err(|error| error.to_string())
+    }
+
     /// As the proxy would load it, with the files that it would read.
     pub fn load(&self) -> (Outcome<Config>, Snapshot) {
         let given = Snapshot::of(&self.path, self.text().into_bytes());
@@ -63,9 +69,12 @@ impl ConfigFile {
         }
     }
 
+    /// Other listeners may face the network, so they never become `http` along with the components'.
     pub fn set_mode(&mut self, mode: Mode) {
         if self.mode() != Some(mode) {
-            let own = self.listener_entry().filter(|(_, entry)| entry.get("mode").is_some());
+            let apart = mode == Mode::Http && self.listener_entries().count() > 1;
+            let own =
+                self.listener_entry().filter(|(_, entry)| apart || entry.get("mode").is_some());
             let item = match own.map(|(index, _)| index) {
                 Some(index) => &mut self.document["listener"][index]["mode"],
                 None => &mut self.document["mode"],
@@ -82,6 +91,22 @@ impl ConfigFile {
             None => is_http(top),
             Some(_) => self.listener_entries().any(|entry| is_http(entry.get("mode").or(top))),
         }
+    }
+
+    /// Whether other hosts can reach the components' listener.
+    pub fn faces_the_network(&self) -> bool {
+        let own = self.listener_entry().and_then(|(_, entry)| bound(entry.get("address")?));
+        own.is_some_and(|address| !address.ip().is_loopback())
+    }
+
+    /// Whether the proxy will find apiservers by itself.
+    pub fn discovers(&self) -> bool {
+        let endpoints = self.get("discovery.endpoints").and_then(Item::as_bool).unwrap_or(true);
+        endpoints && (self.terminates() || self.has("kubeconfig")) || self.has_dns()
+    }
+
+    pub fn has_dns(&self) -> bool {
+        self.get("discovery.dns").and_then(Item::as_array).is_some_and(|names| !names.is_empty())
     }
 
     /// Spelt out, since the first listener that an operator adds would otherwise replace the default.

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use super::config_file::ConfigFile;
 use super::node::Node;
 use super::unit::systemctl;
-use super::{Outcome, ask, journal, read, retry, say, survey};
+use super::{Outcome, ask, edit, read, retry, say, survey};
 use crate::config::address::ListenAddress;
 use crate::net::host;
 use crate::status::Status;
@@ -61,7 +61,7 @@ impl Deployer {
     /// Gives a slot this content. It does not wait for the instance.
     pub async fn place(&self, slot: Slot, content: &str) -> Outcome {
         let changed =
-            journal::write(&self.node, &slot.path(&self.node), content.as_bytes(), slot.is_unit)?;
+            edit::write(&self.node, &slot.path(&self.node), content.as_bytes(), slot.is_unit)?;
         // Also when unchanged: a kill may have come between the file and these.
         if slot.is_unit && (changed || self.find(content).await.is_err()) {
             let unit = &format!("{}.service", slot.name());
@@ -79,7 +79,7 @@ impl Deployer {
             systemctl(&["daemon-reload"])?;
             systemctl(&["disable", "--now", &format!("{}.service", slot.name())])?;
         }
-        journal::remove(&slot.path(&self.node))?;
+        edit::remove(&slot.path(&self.node))?;
         if slot.is_unit {
             systemctl(&["daemon-reload"])?;
         }
@@ -112,6 +112,11 @@ impl Deployer {
             let limit = humantime::format_duration(self.limit);
             format!("{} was not ready in {limit} ({why}): {}", slot.name(), slot.where_to_look())
         })
+    }
+
+    pub async fn answers(&self, slot: Slot) -> bool {
+        let Ok(Some(content)) = slot.content(&self.node) else { return false };
+        self.find(&content).await.is_ok()
     }
 
     /// The kernel deals each connection to one of the instances that share the port.

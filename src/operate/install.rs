@@ -5,10 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use super::component::Component;
 use super::deploy::{Deployer, Slot};
-use super::journal::{self, Journal};
+use super::journal::Journal;
 use super::plan::{Choices, Plan};
 use super::record::Record;
-use super::{Outcome, ask, print, say, survey};
+use super::{Care, Outcome, ask, edit, print, say, survey};
 use crate::config::Mode;
 use crate::config::address::BackendAddress;
 
@@ -20,21 +20,8 @@ pub struct Options {
     care: Care,
 }
 
-#[derive(clap::Args)]
-pub struct Care {
-    /// Print what would change, and change nothing
-    #[arg(long)]
-    pub dry_run: bool,
-    /// Leave the components running as they are
-    #[arg(long)]
-    pub no_restart: bool,
-    /// How long to wait for a pod, a unit or a component to start
-    #[arg(long, value_name = "DURATION", default_value = "3m", value_parser = humantime::parse_duration)]
-    pub timeout: Duration,
-}
-
 pub async fn install(Options { choices, care }: Options) -> Outcome {
-    let _lock = (!care.dry_run).then(|| journal::lock(&choices.node)).transpose()?;
+    let _lock = (!care.dry_run).then(|| edit::lock(&choices.node)).transpose()?;
     check_node(&choices)?;
     let mut plan = Plan::make(&choices).await?;
     plan.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
@@ -156,7 +143,7 @@ async fn apply(
 ) -> Outcome {
     journal.write(&Record::path(&plan.node), &plan.record.text())?;
     if let Some(binary) = &plan.binary {
-        journal::write(&plan.node, &binary.path, &binary.content, false)?;
+        edit::write(&plan.node, &binary.path, &binary.content, false)?;
     }
     if let Some(state) = plan.config.state_dir() {
         std::fs::create_dir_all(&state).map_err(|error| super::cannot("make", &state, &error))?;
@@ -169,7 +156,10 @@ async fn apply(
     // lease lasts. So another holds the ports meanwhile.
     let main = plan.slot();
     let replaces = main.content(&plan.node)?.is_some_and(|old| old != plan.render(main));
-    for slot in replaces.then_some(Slot { is_next: true, ..main }).into_iter().chain([main]) {
+    let next = Slot { is_next: true, ..main };
+    // After a kill, the last upgrade's bridge may be all that holds them.
+    let is_bridged = journal.deployer.answers(next).await && !journal.deployer.answers(main).await;
+    for slot in (replaces && !is_bridged).then_some(next).into_iter().chain([main]) {
         journal.set_slot(slot, Some(&plan.render(slot))).await?;
         journal.deployer.await_ready(slot, since).await.map_err(|why| {
             match &plan.record.image {
@@ -243,7 +233,7 @@ fn tidy(plan: &Plan) -> Outcome {
     let in_use: String = contents?.into_iter().flatten().collect();
     for copy in std::fs::read_dir(plan.node.programs()).into_iter().flatten().flatten() {
         if !in_use.contains(&*copy.file_name().to_string_lossy()) {
-            journal::remove(&copy.path())?;
+            edit::remove(&copy.path())?;
         }
     }
     if in_use.is_empty() && !Record::path(&plan.node).exists() {

@@ -62,7 +62,14 @@ impl Plan {
     pub async fn make(choices: &Choices) -> Outcome<Self> {
         let (node, apiserver) = (choices.node.clone(), choices.node.apiserver()?);
         let mut record = Record::load(&node)?.unwrap_or_default();
-        record.kubelet |= choices.kubelet;
+        let mut config = ConfigFile::open(node.config())?;
+        config.check()?;
+        let mut components = Component::all(&node);
+        // One that was repointed by hand must not come to depend on a pod of its own either.
+        let ours = [config.listeners(), record.listeners.clone()].concat();
+        let uses_proxy = |it: &Component| matches!(it.points_at(&ours), Ok(Some(_)));
+        record.kubelet |=
+            choices.kubelet || components.iter().any(|it| it.is_kubelet() && uses_proxy(it));
         record.image =
             choices.image.clone().or(record.image).filter(|_| !choices.no_image && !record.kubelet);
         record.sandbox_image = choices.sandbox_image.clone().or(record.sandbox_image);
@@ -71,15 +78,14 @@ impl Plan {
                 "the kubelet uses apilane here, so it runs as a unit and needs no --image".into()
             );
         }
-        let mut components = Component::all(&node);
         components.retain(|component| record.kubelet || !component.is_kubelet());
 
-        let mut config = ConfigFile::open(node.config())?;
         let is_ours = config
             .saved
             .as_ref()
             .is_none_or(|saved| record.config_fingerprint == Some(fingerprint(saved.as_bytes())));
-        let usual = if apiserver.is_some() || !record.kubelet { Mode::Http } else { Mode::Tcp };
+        let is_worker = apiserver.is_none() && record.kubelet;
+        let usual = if is_worker || config.faces_the_network() { Mode::Tcp } else { Mode::Http };
         config.set_mode(choices.mode.or(config.mode()).unwrap_or(usual));
         if let Some(kubelet) = components.iter().find(|component| component.is_kubelet())
             && !config.terminates()
@@ -185,17 +191,23 @@ fn mounted_files(node: &Node, config: &ConfigFile, edited: &[Component]) -> Outc
 
 /// The proxy may write there.
 fn check_state_dir(node: &Node, config: &ConfigFile) -> Outcome {
-    let real = |path: &Path| std::fs::canonicalize(path).unwrap_or(path.to_owned());
-    let guarded = [node.home(), node.programs(), node.manifests(), node.folder().join("pki")];
-    match config.state_dir().map(|state| real(&state)) {
-        Some(state) if guarded.iter().any(|folder| real(folder).starts_with(&state)) => {
-            Err(format!(
-                "state_dir {} holds files that the proxy must not write: give it a folder of its own",
-                state.display()
-            ))
-        }
-        _ => Ok(()),
+    let Some(state) = config.state_dir().map(|state| resolve(&state)) else { return Ok(()) };
+    let guarded = [node.programs(), node.manifests(), node.folder().join("pki")];
+    let overlaps = |folder: PathBuf| folder.starts_with(&state) || state.starts_with(&folder);
+    let holds_config = resolve(&node.home()).starts_with(&state);
+    match holds_config || guarded.iter().any(|folder| overlaps(resolve(folder))) {
+        true => Err(format!(
+            "state_dir {} is among files that the proxy must not write: give it a folder of its own",
+            state.display()
+        )),
+        false => Ok(()),
     }
+}
+
+/// Follows links and `..` as far as the path exists.
+fn resolve(path: &Path) -> PathBuf {
+    let from = |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
+    path.ancestors().find_map(from).unwrap_or(path.to_owned())
 }
 
 fn image_name(text: &str) -> Outcome<String> {

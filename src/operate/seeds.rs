@@ -24,7 +24,7 @@ pub async fn fill_backends(
         backends.insert(0, BackendAddress::Ip(apiserver.address()));
     }
 
-    let discovers = config.terminates() || config.has("kubeconfig") || config.has("discovery.dns");
+    let discovers = config.discovers();
     let has_start = !backends.is_empty() || config.has("fallbacks");
     for component in components.iter().filter(|_| given.is_empty() && !(discovers && has_start)) {
         let user = component.user(None)?;
@@ -39,7 +39,7 @@ pub async fn fill_backends(
             backends.extend(found);
         }
     }
-    if backends.is_empty() && !config.has("fallbacks") && !config.has("discovery.dns") {
+    if backends.is_empty() && !config.has("fallbacks") && !config.has_dns() {
         return Err("no apiserver was found: name each with --backend".to_owned());
     }
     config.set_backends(&backends);

@@ -8,13 +8,13 @@ use super::retry;
 use crate::config::Config;
 use crate::control;
 use crate::control::discovery::Discovery;
+use crate::policy::roster::Source;
 use crate::status::Backend;
 use crate::upstream::backend::NOT_CHECKED;
 use crate::upstream::cluster::Cluster;
 
 pub async fn survey(config: Config) -> Vec<Backend> {
-    let discovers = config.discovery.endpoints && config.keys.have_credentials()
-        || !config.discovery.dns.is_empty();
+    let discovers = config.discovers_from(Source::Endpoints) || config.discovers_from(Source::Dns);
     let cluster: &Cluster = Box::leak(Box::new(Cluster::new(Config { state_dir: None, ..config })));
     let discovery: &Discovery = Box::leak(Box::new(Discovery::new(cluster)));
     let probing = spawn_local(control::run(cluster, discovery));

@@ -6,12 +6,11 @@ use std::time::Duration;
 use super::component::Component;
 use super::config_file::ConfigFile;
 use super::deploy::{self, Deployer, Slot};
-use super::install::Care;
-use super::journal::{self, Journal};
+use super::journal::Journal;
 use super::node::Node;
 use super::record::Record;
 use super::repoint::Target;
-use super::{Outcome, ask, fingerprint, print, retry, say};
+use super::{Care, Outcome, ask, edit, fingerprint, print, retry, say};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,7 +24,7 @@ pub struct Options {
 }
 
 pub async fn uninstall(Options { node, care, force }: Options) -> Outcome {
-    let _lock = (!care.dry_run).then(|| journal::lock(&node)).transpose()?;
+    let _lock = (!care.dry_run).then(|| edit::lock(&node)).transpose()?;
     // A broken config may be the very reason for this.
     let (record, config) = (Record::load(&node)?, ConfigFile::open(node.config()));
     let mut ours = config.map(|config| config.listeners()).unwrap_or_default();
@@ -70,19 +69,19 @@ pub async fn uninstall(Options { node, care, force }: Options) -> Outcome {
 
     let saved = std::fs::read(node.config()).ok().map(|content| fingerprint(&content));
     if record.is_some_and(|record| record.config_fingerprint == saved) {
-        journal::remove(&node.config())?;
+        edit::remove(&node.config())?;
     } else if saved.is_some() {
         say(format!("kept {}, which has your edits", node.config().display()));
     }
-    journal::remove(&Record::path(&node))?;
+    edit::remove(&Record::path(&node))?;
     remove_leftovers(&node)?;
     say("apilane is uninstalled");
     Ok(())
 }
 
 pub fn remove_leftovers(node: &Node) -> Outcome {
-    journal::remove(&node.programs())?;
-    journal::remove(&node.state())?;
+    edit::remove(&node.programs())?;
+    edit::remove(&node.state())?;
     // Only if it is empty.
     let _ = std::fs::remove_dir(node.home());
     Ok(())

@@ -9,8 +9,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, header};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use tokio::time::timeout;
 
-use super::door::{RESERVE_STAY, Seat};
 use super::gateway::Gateway;
+use super::seat::{RESERVE_STAY, Seat};
 use crate::config::keys::Keys;
 use crate::kube::front_proxy::User;
 use crate::kube::status::{Reason, Refusal};

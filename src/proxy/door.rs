@@ -8,8 +8,9 @@ use tokio::net::TcpStream;
 use tokio::task::spawn_local;
 
 use super::gateway::Gateway;
-use super::tally::{Held, Tally};
-use super::tcp;
+use super::seat::{RESERVE, Seat};
+use super::tally::Tally;
+use super::{handshake, tcp};
 use crate::config::Mode;
 use crate::net::socket;
 
@@ -19,14 +20,6 @@ pub struct Door {
     pub limit: Cell<usize>,
     pub connections: Tally,
     last_refusal_logged: Cell<Option<Instant>>,
-}
-
-/// A client connection's place, for as long as it lasts.
-pub struct Seat {
-    _on_listener: Held,
-    _in_mode: Held,
-    /// It is past the limit, and only for lease calls.
-    pub in_reserve: bool,
 }
 
 impl Door {
@@ -58,7 +51,7 @@ impl Door {
         let seat = Seat { _on_listener: on_listener, _in_mode: in_mode.hold(), in_reserve };
         match mode {
             Mode::Tcp => spawn_local(tcp::serve(proxy, socket, peer.ip(), seat)),
-            Mode::Http => spawn_local(self.gateway.serve(socket, peer.ip(), seat)),
+            Mode::Http => spawn_local(handshake::serve(self.gateway, socket, peer.ip(), seat)),
         };
     }
 
@@ -71,7 +64,3 @@ impl Door {
         }
     }
 }
-
-pub const RESERVE: usize = 256;
-/// How long a connection may take to greet us from the reserve, and then stay in it.
-pub const RESERVE_STAY: Duration = Duration::from_secs(5);

@@ -13,10 +13,10 @@ use tokio::sync::Notify;
 use tokio_rustls::server::TlsStream;
 
 use super::client::Client;
-use super::door::{RESERVE_STAY, Seat};
 use super::gateway::LARGEST_HEAD;
 use super::outbound::MOST_HEADERS;
 use super::reply::Reply;
+use super::seat::{RESERVE_STAY, Seat};
 use super::{pipe, request};
 use crate::net::read_ahead::ReadAhead;
 

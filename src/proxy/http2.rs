@@ -10,10 +10,10 @@ use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 
 use super::client::Client;
-use super::door::{RESERVE_STAY, Seat};
 use super::gateway::{HANDSHAKE_TIMEOUT, LARGEST_HEAD};
 use super::reply::Reply;
 use super::request;
+use super::seat::{RESERVE_STAY, Seat};
 use crate::net::cork::Cork;
 use crate::net::read_ahead::ReadAhead;
 

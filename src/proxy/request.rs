@@ -4,19 +4,19 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 use hyper::upgrade::OnUpgrade;
 use tokio::sync::SemaphorePermit;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::attempt::Answer;
 use super::body::Body;
 use super::client::Client;
 use super::exchange::Exchange;
 use super::outbound::Outbound;
 use super::receipt::Receipt;
 use super::reply::Reply;
+use super::respond::{refuse, relay};
 use super::tally::Held;
 use super::{tunnel, watch};
 use crate::kube::groups::Server;
@@ -53,34 +53,6 @@ pub fn accept(client: &Rc<Client>, mut head: http::request::Parts, body: Body, r
             spawn_local(serve(client.clone(), outbound, body, reply, upgrade, receipt, held));
         }
         Err(refusal) => refuse(client, &method, &refusal, reply, Some(receipt)),
-    }
-}
-
-pub fn refuse(
-    client: &Client,
-    method: &Method,
-    refusal: &Refusal,
-    reply: Reply,
-    receipt: Option<Receipt>,
-) {
-    client.gateway.proxy.counters.errors(refusal.reason).increment(1);
-    let mut response = refusal.response();
-    if let Some(receipt) = receipt {
-        receipt.settle(response.status(), None);
-    }
-    if method == Method::HEAD {
-        response.body_mut().clear();
-    }
-    let _ = reply.send(response);
-}
-
-/// Passes an answer on as it is.
-pub async fn relay(answer: Answer, reply: Reply) {
-    let Answer { head, body, mut origin } = answer;
-    if body.rest.is_none() {
-        let _ = reply.send(http::Response::from_parts(head, body.gathered));
-    } else if let Ok(sink) = reply.start(head, false) {
-        body.pump(sink, || origin.progressed()).await;
     }
 }
 

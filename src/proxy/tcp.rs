@@ -9,8 +9,8 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::Proxy;
-use super::door::Seat;
 use super::receipt::log_connection;
+use super::seat::Seat;
 use crate::net::relay::{Side, Until, relay};
 use crate::net::socket;
 use crate::policy::balance::{Floor, Need};

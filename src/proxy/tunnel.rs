@@ -7,7 +7,7 @@ use super::attempt::Answer;
 use super::client::Client;
 use super::outbound::Outbound;
 use super::reply::Reply;
-use super::request::refuse;
+use super::respond::refuse;
 use crate::kube::request::Kind;
 use crate::kube::status::Reason;
 use crate::net::relay::{Side, Stream, Until, relay};

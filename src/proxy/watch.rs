@@ -17,7 +17,7 @@ use super::outbound::Outbound;
 use super::receipt::Receipt;
 use super::relocate::{Stranded, relocate};
 use super::reply::{Gone, Reply, Sink};
-use super::request;
+use super::respond;
 use super::stream::{self, Item, Stream};
 use super::subscription::Subscription;
 use super::tally::Held;
@@ -86,13 +86,13 @@ async fn open(opening: Box<Opening>) -> Option<Watch> {
     let (subscription, mut answer) = match reply.unless_gone(opened).await.ok()? {
         Ok(opened) => opened,
         Err(refusal) => {
-            request::refuse(&client, &http::Method::GET, &refusal, reply, Some(receipt));
+            respond::refuse(&client, &http::Method::GET, &refusal, reply, Some(receipt));
             return None;
         }
     };
     receipt.settle(answer.head.status, Some(answer.origin.backend()));
     if answer.head.status != StatusCode::OK {
-        request::relay(answer, reply).await;
+        respond::relay(answer, reply).await;
         return None;
     }
 

@@ -6,6 +6,7 @@ use std::process::Stdio;
 
 use apilane_kit::client::Client;
 use apilane_kit::standin::{Answer, Fault};
+use apilane_kit::wait;
 use serde_json::json;
 
 use crate::node::{INSTALL, Node};
@@ -30,6 +31,8 @@ async fn what_cannot_work_is_refused_before_anything_changes() {
 
     for (line, expected) in [
         ("state_dir = '..'".to_owned(), "give it a folder of its own"),
+        ("state_dir = '../manifests/new'".to_owned(), "give it a folder of its own"),
+        ("state_dir = '../pki/etcd'".to_owned(), "give it a folder of its own"),
         (format!("kubeconfig = {:?}", node.path("scheduler.conf")), "a file of its own"),
     ] {
         let config = node.read("apilane/config.toml");
@@ -111,6 +114,34 @@ async fn an_upgrade_that_does_not_start_leaves_the_old_pod_alone() {
     )
     .await;
     assert!(node.files() == files && node.kubelet.pid("apilane.yaml") == pid);
+}
+
+#[tokio::test]
+async fn a_bridge_that_alone_holds_the_ports_is_not_restarted() {
+    let node = Node::start().await;
+    node.run(INSTALL).await;
+    let manifest = node.read("manifests/apilane.yaml");
+    for (name, text) in [
+        ("apilane-next", manifest.replace("--instance=apilane", "--instance=apilane-next")),
+        ("apilane", manifest.replace(INSTALL[2], "localhost/missing")),
+    ] {
+        node.write("draft", &text);
+        std::fs::rename(node.path("draft"), node.path(&format!("manifests/{name}.yaml"))).unwrap();
+    }
+    wait::until("only the bridge answers", async || {
+        let mut all_by_bridge = true;
+        for _ in 0..8 {
+            all_by_bridge &=
+                node.attempt(&["status", "-o", "json"]).await.1.contains("apilane-next");
+        }
+        all_by_bridge
+    })
+    .await;
+
+    let output = node.run(&["install", "--image", "localhost/apilane:2"]).await;
+    let changes = output.lines().filter(|line| line.ends_with("apilane-next.yaml"));
+    assert!(changes.map(|line| line.split(' ').next()).eq([Some("removed")]), "{output}");
+    assert_eq!(node.status().await["ready"], true);
 }
 
 #[tokio::test]

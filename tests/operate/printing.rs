@@ -59,6 +59,38 @@ async fn a_config_saved_on_windows_keeps_its_comments_and_line_ends() {
 }
 
 #[tokio::test]
+async fn a_listener_that_faces_the_network_is_never_made_http_unasked() {
+    let node = Node::start().await;
+    let outside = "[[listener]]\naddress = '0.0.0.0:7443'\n";
+    node.write("apilane/config.toml", &(node.read("apilane/config.toml") + outside));
+    let config: toml::Table = node.run(&["manifest", "--config"]).await.parse().unwrap();
+    let listeners = &config["listener"];
+    let modes = [config.get("mode"), listeners[0].get("mode"), listeners[1].get("mode")];
+    assert_eq!(modes, [None, Some(&"http".into()), None]);
+
+    node.write("apilane/config.toml", outside);
+    assert!(node.run(&["manifest", "--config"]).await.contains("mode = \"tcp\""));
+}
+
+#[tokio::test]
+async fn with_discovery_off_every_apiserver_is_listed() {
+    let node = Node::start().await;
+    let other = node.apiservers[1].address().to_string();
+    assert!(!node.run(&["manifest", "--config"]).await.contains(&other));
+    node.edit("apilane/config.toml", "admin", "discovery = { endpoints = false, dns = [] }\nadmin");
+    assert!(node.run(&["manifest", "--config"]).await.contains(&other));
+}
+
+#[tokio::test]
+async fn a_config_with_a_mistake_is_not_printed() {
+    let node = Node::start().await;
+    for line in ["mode = 'htp'", "tls = 1", "listener = 3"] {
+        node.write("apilane/config.toml", &format!("# Mine.\n{line}\n"));
+        node.fail(&["manifest", "--config"], "config.toml:2: ").await;
+    }
+}
+
+#[tokio::test]
 async fn manifest_works_before_kubeadm_has_run() {
     let node = Node::worker();
     ["pki", "kubelet.conf"].iter().for_each(|name| std::fs::remove_file(node.path(name)).unwrap());

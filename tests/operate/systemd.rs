@@ -75,6 +75,14 @@ async fn adding_the_kubelet_moves_the_proxy_from_its_pod_to_a_unit() {
     node.expect_components_on(node.listener);
     let doctor: Value = serde_json::from_str(&node.run(&["doctor", "-o", "json"]).await).unwrap();
     assert_eq!((&doctor["faults"], &doctor["warnings"]), (&json!(0), &json!(0)));
+
+    // As on a node that was set up by hand.
+    fs::remove_file(node.path("apilane/installed.json")).unwrap();
+    let output = node.run(&["install"]).await;
+    assert!(
+        !output.contains("removed") && !node.path("manifests/apilane.yaml").exists(),
+        "{output}"
+    );
 }
 
 #[tokio::test]

@@ -135,6 +135,23 @@ async fn new_keys_and_a_new_backend_together_end_an_outage() {
 }
 
 #[tokio::test]
+async fn a_whole_new_pki_is_taken_from_an_apiserver_that_the_old_one_cannot_verify() {
+    let (cluster, next) = (Cluster::start(), Pki::generate());
+    let renewed = StandIn::start(&next, &cluster.store);
+    let backends = list(&[&renewed]);
+    let mut proxy = cluster.launch_proxy(Mode::Http, &[("backends", &backends)]).await;
+    proxy.wait_for_state(renewed.address(), "down").await;
+
+    let pki_dir = format!("{:?}", next.dir());
+    proxy
+        .reload(&cluster.toml(Mode::Http, &[("backends", &backends), ("tls.pki_dir", &pki_dir)]))
+        .await;
+    proxy.wait_for_front_proxy(renewed.address()).await;
+    let client = Client::new(proxy.address(), &next).certificate(&next.ca.client("bob", &[]));
+    assert_eq!(served_by(&client).await, renewed.address());
+}
+
+#[tokio::test]
 async fn a_client_ca_comes_and_goes_on_open_connections() {
     let cluster = Cluster::start();
     let (old, new) = (&cluster.pki.ca, Authority::root("next"));
