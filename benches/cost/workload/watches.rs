@@ -1,7 +1,7 @@
 //! Memory per idle watch, and CPU per event when one change reaches them all.
 
 use super::Contest;
-use crate::common::front::Mode;
+use crate::common::front::{Front, Mode};
 use crate::common::payload::{Format, OBJECT_BYTES};
 use crate::common::rig::Mounted;
 use crate::common::watches::{WATCHES_A_CONNECTION, Watches};
@@ -38,7 +38,10 @@ pub async fn measure(contest: &mut Contest<'_>) {
             if mode == Mode::Http && format == formats[0] {
                 figures.extend([(Line::IdleWatch, idle), (Line::BusyWatch, memory_each())]);
             }
-            watches.end().await?;
+            // The others' are cancelled: apilane would continue a watch that ends before its time.
+            if front.front == Front::NginxL7 {
+                watches.end().await?;
+            }
         }
         Ok(figures)
     };
