@@ -38,15 +38,15 @@ pub enum Until {
 }
 
 /// An error names the side that failed. `saw` is told of every read.
-pub async fn relay(
+pub fn relay(
     client: &mut impl Stream,
     backend: &mut impl Stream,
     until: Until,
     mut saw: impl FnMut(Side, usize),
-) -> Result<(), Side> {
+) -> impl Future<Output = Result<(), Side>> {
     let mut up = Direction::new(Side::Client, Side::Backend);
     let mut down = Direction::new(Side::Backend, Side::Client);
-    poll_fn(|cx| {
+    poll_fn(move |cx| {
         // Down first, so that a backend's last words arrive even if writing to it then fails.
         let down = down.poll(cx, backend, client, &mut saw)?;
         if until == Until::BackendEnds && down.is_ready() {
@@ -55,7 +55,6 @@ pub async fn relay(
         ready!(up.poll(cx, client, backend, &mut saw))?;
         down.map(Ok)
     })
-    .await
 }
 
 struct Direction {

@@ -8,12 +8,12 @@ use super::body::Body;
 use super::exchange::Exchange;
 use super::outbound::remove_hop_by_hop;
 use super::reply::Sink;
-use crate::kube::request::{Kind, Replay};
+use crate::kube::request::{Class, Kind, Replay};
 use crate::kube::status::Notice;
 use crate::policy::fleet::Pressure;
 use crate::policy::ids::BackendId;
 use crate::upstream::dial::Purpose;
-use crate::upstream::pool::{Failure, Lane, Proof, Slot};
+use crate::upstream::pool::{Cargo, Failure, Lane, Proof, Slot};
 use crate::upstream::usage::{Established, Work};
 
 pub struct Answer {
@@ -66,8 +66,12 @@ impl Exchange<'_> {
     }
 
     async fn over_http2(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
-        let watches = matches!(self.outbound.class.kind, Kind::Watch { .. });
-        let lane = Lane { proof: self.outbound.credential.proof(), watches };
+        let cargo = match self.outbound.class {
+            Class { kind: Kind::Watch { .. }, .. } => Cargo::Watches,
+            Class { lease: true, .. } => Cargo::Leases,
+            _ => Cargo::Requests,
+        };
+        let lane = Lane { proof: self.outbound.credential.proof(), cargo };
         let slot = tokio::select! {
             biased;
             slot = self.slot(id, lane) => slot?,

@@ -26,40 +26,56 @@ struct Link {
     _established: Established,
 }
 
-pub async fn serve(proxy: &'static Proxy, mut client: TcpStream, peer: IpAddr, _seat: Seat) {
-    let (cluster, opened) = (proxy.cluster, Instant::now());
-    let need = Need { floor: Floor::Node, salt: fastrand::usize(..), ..Need::default() };
-    let Some(mut link) = Box::pin(connect(proxy, &mut client, need)).await else {
-        return log_connection(cluster, peer, None, opened);
-    };
+#[expect(clippy::manual_async_fn, reason = "that would keep room for each argument twice")]
+pub fn serve(
+    proxy: &'static Proxy,
+    mut client: TcpStream,
+    peer: IpAddr,
+    seat: Seat,
+) -> impl Future<Output = ()> {
+    async move {
+        let opened = Instant::now();
+        let Some(mut link) = Box::pin(connect(proxy, &mut client)).await else {
+            return log_connection(proxy.cluster, peer, None, opened);
+        };
+        let id = link.work.backend;
+        tokio::select! {
+            biased;
+            relayed = relay(&mut client, &mut link.socket, Until::BothEnd, eavesdropper(&mut link.work)) => {
+                if relayed == Err(Side::Backend) {
+                    proxy.cluster.observe(id, Observation::Reset);
+                }
+            }
+            () = condemned(proxy.cluster, id) => socket::discard_on_close(&link.socket),
+        }
+        log_connection(proxy.cluster, peer, Some(id), opened);
+        drop(seat);
+    }
+}
 
-    let (id, linked) = (link.work.backend, Instant::now());
-    let mut greeted = false;
-    let saw = |side, length| match side {
-        Side::Client if length > CONTROL_FRAME => link.work.expect_answer(),
+/// Tells questions from answers by their direction and size.
+fn eavesdropper(work: &mut Work) -> impl FnMut(Side, usize) {
+    let mut greeting_ends = Some(Instant::now() + Duration::from_secs(1));
+    move |side, length| match side {
+        Side::Client if length > CONTROL_FRAME => work.expect_answer(),
         Side::Client => {}
         Side::Backend => {
             // Handshakes and control frames go on even when no handler can finish.
-            greeted = greeted || linked.elapsed() > Duration::from_secs(1);
-            link.work.heard(greeted && length > 2 * CONTROL_FRAME);
+            greeting_ends.take_if(|end| *end < Instant::now());
+            work.heard(greeting_ends.is_none() && length > 2 * CONTROL_FRAME);
         }
-    };
-    tokio::select! {
-        biased;
-        relayed = relay(&mut client, &mut link.socket, Until::BothEnd, saw) => {
-            if relayed == Err(Side::Backend) {
-                cluster.observe(id, Observation::Reset);
-            }
-        }
-        () = condemned(cluster, id, &need) => socket::discard_on_close(&link.socket),
     }
-    log_connection(cluster, peer, Some(id), opened);
+}
+
+fn need() -> Need {
+    Need { floor: Floor::Node, ..Need::default() }
 }
 
 /// Finds a backend that answers. Until one does, all that the client has said is its TLS hello,
 /// which another backend can be given just as well.
-async fn connect(proxy: &'static Proxy, client: &mut TcpStream, mut need: Need) -> Option<Link> {
+async fn connect(proxy: &'static Proxy, client: &mut TcpStream) -> Option<Link> {
     let cluster = proxy.cluster;
+    let mut need = Need { salt: fastrand::usize(..), ..need() };
     let mut hello = Hello::default();
     for _ in 0..MOST_DIALS {
         let id = proxy.queue.backend(|| need, false, || None).await?;
@@ -128,11 +144,12 @@ impl Hello {
     }
 }
 
-async fn condemned(cluster: &Cluster, id: BackendId, need: &Need) {
+async fn condemned(cluster: &Cluster, id: BackendId) {
     // Only then can the client be newer than we allowed for. One that connected before the local
     // apiserver was upgraded is as old as it was.
     let placed_blindly = !cluster.fleet().knows_node_version();
-    let spread = cluster.when(|fleet| {
+    let spread = cluster.when(move |fleet| {
+        let need = &need();
         let cut = fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None
             || placed_blindly && fleet.forbids(id, need);
         cut.then(|| fleet.time_to_leave(id))
@@ -146,3 +163,18 @@ const CONTROL_FRAME: usize = 35;
 const TLS_HANDSHAKE: u8 = 22;
 const LARGEST_HELLO: usize = 16 << 10;
 const MOST_DIALS: usize = 8;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_connection_keeps_little() {
+        fn size_of_future<A, B, C, D, F>(_: fn(A, B, C, D) -> F) -> usize {
+            size_of::<F>()
+        }
+        let size = size_of_future(serve);
+        // With tokio's own part, five of the 128-byte steps in which a task grows.
+        assert!(size <= 536, "{size} bytes");
+    }
+}

@@ -18,9 +18,17 @@ use crate::policy::retry::Loss;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lane {
     pub proof: Proof,
-    /// Apart from short requests, so that a GOAWAY which one of those draws does not leave a
-    /// connection that a single watch keeps open.
-    pub watches: bool,
+    pub cargo: Cargo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cargo {
+    Requests,
+    /// Apart, so that a GOAWAY which a request draws does not leave a connection that a single
+    /// watch keeps open.
+    Watches,
+    /// Apart, so that a renewal never queues behind the frames of a large list.
+    Leases,
 }
 
 /// How a request shows who sent it.
@@ -43,7 +51,7 @@ pub struct Failure {
 pub struct Pool {
     cluster: &'static Cluster,
     /// By slot. What a backend that has left leaves here is finished.
-    lanes: RefCell<Vec<[Vec<Rc<Connection>>; 6]>>,
+    lanes: RefCell<Vec<[Vec<Rc<Connection>>; 9]>>,
 }
 
 /// The right to one stream on a connection.
@@ -82,10 +90,10 @@ impl Pool {
         if lanes.len() <= id.index() {
             lanes.resize_with(id.index() + 1, Default::default);
         }
-        let connections =
-            &mut lanes[id.index()][lane.proof as usize * 2 + usize::from(lane.watches)];
+        let connections = &mut lanes[id.index()][lane.proof as usize * 3 + lane.cargo as usize];
+        let watches = lane.cargo == Cargo::Watches;
         let keeps_apart =
-            lane.proof == Proof::Nothing && !lane.watches && connections.len() < MOST_APART;
+            lane.proof == Proof::Nothing && !watches && connections.len() < MOST_APART;
         let has_room = |connection: &&Rc<Connection>| {
             let used = connection.streams.get();
             used < connection.capacity() && !(keeps_apart && used > 0)
@@ -103,7 +111,7 @@ impl Pool {
         let (connection, backend) = (Rc::new(Connection::new()), self.cluster.backend(id));
         let slot = Slot::on(&connection);
         connections.push(connection.clone());
-        let window = if lane.watches { WATCH_WINDOW } else { WINDOW };
+        let window = if watches { WATCH_WINDOW } else { WINDOW };
         spawn_local(async move {
             connection.run(self.cluster, id, &connector, window).await;
             drop(backend);

@@ -197,6 +197,7 @@ async fn running_out_of_descriptors_neither_spins_nor_blames_a_backend(mode: Mod
     let cpu = async || proxy.metric("process_cpu_seconds_total", &[]).await;
     let (used, began) = (cpu().await, Instant::now());
 
+    renew(&client).await;
     proxy.process.limit_descriptors(3);
     let late = client.reconnected();
     let waiting = tokio::spawn(async move { served_by(&late).await });

@@ -204,3 +204,14 @@ async fn long_tokens_and_selectors_fit() {
     }
     assert_eq!(cluster.seen(&"y".repeat(20_000)).len(), 2);
 }
+
+#[tokio::test]
+async fn a_lease_shares_no_upstream_connection_with_a_list() {
+    let (cluster, _proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+    for path in [PODS, crate::traffic::LEASE, PODS] {
+        client.get(path).await.unwrap();
+    }
+    let (lists, lease) = (cluster.seen(PODS), cluster.seen("/leases/"));
+    assert_eq!(lists[0].connection, lists[1].connection);
+    assert_ne!(lists[0].connection, lease[0].connection);
+}
