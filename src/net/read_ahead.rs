@@ -2,11 +2,12 @@
 //! cost a system call for each.
 
 use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::task::yield_now;
 
 use super::buffer::Buffer;
 
@@ -14,11 +15,13 @@ use super::buffer::Buffer;
 pub struct ReadAhead {
     socket: TcpStream,
     buffer: Buffer,
+    /// Reads in a row that filled the buffer.
+    streak: u8,
 }
 
 impl ReadAhead {
     pub fn new(socket: TcpStream) -> Self {
-        Self { socket, buffer: Buffer::default() }
+        Self { socket, buffer: Buffer::default(), streak: 0 }
     }
 
     pub fn socket(&self) -> &TcpStream {
@@ -32,9 +35,15 @@ impl AsyncRead for ReadAhead {
         cx: &mut Context<'_>,
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { socket, buffer } = self.get_mut();
+        let Self { socket, buffer, streak } = self.get_mut();
         if buffer.is_empty() {
+            let before = std::mem::take(streak);
+            if before == LONGEST_STREAK {
+                // Unlike a plain wake, this has the runtime look at the other sockets first.
+                ready!(pin!(yield_now()).poll(cx));
+            }
             ready!(buffer.poll_fill(cx, socket))?;
+            *streak = if buffer.is_full() { before + 1 } else { 0 };
         }
         let count = buffer.unread().len().min(out.remaining());
         out.put_slice(&buffer.unread()[..count]);
@@ -77,3 +86,6 @@ impl AsyncWrite for ReadAhead {
         Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }
+
+/// A large list gives way after this many, or a lease would wait for megabytes at each step.
+const LONGEST_STREAK: u8 = 2;
