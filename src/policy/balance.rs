@@ -97,6 +97,12 @@ impl Fleet {
         self.ids().filter(|&id| self.standing(id).rank.is_some()).filter(leaving).collect()
     }
 
+    /// Whether a backend could take this work but for a suspicion, which often passes in a moment:
+    /// the rush after a crash is enough to raise one.
+    pub fn has_suspect_for(&self, need: &Need) -> bool {
+        self.ids().any(|id| self.health(id).state == State::Suspect && self.admits(id, need))
+    }
+
     /// The time over which work spreads its leaving, so that the other backends do not get it all
     /// at once. Only a draining backend allows any.
     pub fn time_to_leave(&self, id: BackendId) -> Duration {

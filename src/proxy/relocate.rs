@@ -58,11 +58,13 @@ pub async fn relocate(
         let none_left =
             || cluster.fleet().pick(&Need { excluded, ..subscription.need() }).is_none();
         if !declined.is_empty() && none_left() {
-            if busy.is_empty() {
-                return Err(Stranded::Refused(refusal));
-            }
-            if rounds == MOST_ROUNDS {
-                return Err(Stranded::Busy);
+            // A suspect may be the only one old enough. The one that it is leaving has had its time.
+            let excluded = declined.union(subscription.backend.get().into_iter().collect());
+            let has_hope = !busy.is_empty()
+                || cluster.fleet().has_suspect_for(&Need { excluded, ..subscription.need() });
+            if !has_hope || rounds == MOST_ROUNDS {
+                let refused = busy.is_empty().then_some(Stranded::Refused(refusal));
+                return Err(refused.unwrap_or(Stranded::Busy));
             }
             drop(pace);
             (busy, rounds) = (BackendSet::default(), rounds + 1);
