@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use apilane_kit::client::Client;
-use apilane_kit::pki::{Authority, Credential, Pki, client_params};
+use apilane_kit::pki::Pki;
 use apilane_kit::process::Signal;
 use apilane_kit::proxy::Proxy;
 use apilane_kit::standin::{StandIn, Store};
@@ -49,8 +49,7 @@ async fn main() {
 }
 
 async fn exercise(program: &Path) {
-    let (pki, store) = (Pki::generate(), Store::default());
-    pki.write("front-proxy-client", &with_rsa(&pki.front_proxy_ca, "front-proxy-client"));
+    let (pki, store) = (Pki::like_kubeadm(), Store::default());
     let servers = [(); 2].map(|()| StandIn::start(&pki, &store));
     let backends = servers.each_ref().map(|server| server.address().to_string());
     let config = format!(
@@ -65,7 +64,7 @@ async fn exercise(program: &Path) {
     for &listener in &proxy.listeners {
         let anonymous = Client::new(listener, &pki);
         for client in
-            [anonymous.clone().token("token-u"), anonymous.certificate(&with_rsa(&pki.ca, "u"))]
+            [anonymous.clone().token("token-u"), anonymous.certificate(&pki.ca.client("u", &[]))]
         {
             let path = format!("{pods}?watch=true&resourceVersion={}", store.revision());
             let mut watch = Watch::open(&client, &path).await;
@@ -81,12 +80,6 @@ async fn exercise(program: &Path) {
     tokio::time::sleep(Duration::from_secs(11)).await;
     proxy.process.signal(Signal::TERM);
     assert!(proxy.process.exited(wait::DEADLINE).await.success());
-}
-
-/// kubeadm's keys are RSA.
-fn with_rsa(authority: &Authority, name: &str) -> Credential {
-    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap();
-    authority.sign_key(&client_params(name, &[]), key)
 }
 
 /// From a line such as `fn=(7) _ZN2h25frame4load17h0123456789abcdefE'2`. The hash changes with each

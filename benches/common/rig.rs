@@ -20,7 +20,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(threads: Threads) -> Self {
-        let pki = Pki::generate();
+        let pki = Pki::like_kubeadm();
         Self {
             origin: Origin::start(&pki, threads),
             certificate: User::with_certificate(&pki),

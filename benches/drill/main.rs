@@ -12,6 +12,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use apilane_kit::pki::Pki;
 use apilane_kit::real::{self, APISERVERS, Cluster};
 use apilane_kit::wait;
 use clap::Parser;
@@ -53,7 +54,7 @@ async fn main() -> ExitCode {
     println!("{}", Front::versions(&fronts).join(", "));
     fs::create_dir_all(LOGS).unwrap();
     eprintln!("starting etcd and three apiservers; each run's logs go to {LOGS}");
-    let mut cluster = Cluster::start(&[]).await;
+    let mut cluster = Cluster::start_with(Pki::like_kubeadm(), &[]).await;
 
     let mut runs = Vec::new();
     let total = options.faults.len() * fronts.len();

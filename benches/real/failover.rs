@@ -65,6 +65,8 @@ pub async fn measure(
     let (renewing, stop) = watch::channel(());
     let leaders = leases.map(|lease| tokio::spawn(lead(lease, stop.clone())));
     let (before, stopwatch) = (meter.resident_kib(), meter.stopwatch());
+    let survivors = [1, 2].map(|node| Meter::new(cluster.apiservers[node].id()));
+    let survivors = survivors.each_ref().map(Meter::stopwatch);
     meter.forget_peak();
     let killed_at = Instant::now();
     cluster.apiservers[0].signal(Signal::KILL);
@@ -72,6 +74,7 @@ pub async fn measure(
     cluster.apiservers[0].exited(wait::DEADLINE).await;
     let (watches, moved) = deliver(watches, &admin, &path, killed_at).await?;
     let (cpu, peak) = (stopwatch.read().cpu, meter.peak_kib());
+    let their_cpu: Duration = survivors.iter().map(|stopwatch| stopwatch.read().cpu).sum();
     drop(renewing);
     // A watch that was given an event twice fails here.
     deliver(watches, &admin, &path, Instant::now()).await?;
@@ -93,6 +96,7 @@ pub async fn measure(
         ("One change reaches them all, before the kill (s)", calm.most()),
         ("From the kill until half have a new change (s)", moved.median()),
         ("From the kill until all have it (s)", moved.most()),
+        ("The surviving apiservers' CPU meanwhile (s)", their_cpu.as_secs_f64()),
         ("apilane's CPU meanwhile (s)", cpu.as_secs_f64()),
         ("apilane's memory before (MiB)", before / 1024.0),
         ("apilane's memory at its peak (MiB)", peak / 1024.0),

@@ -9,6 +9,7 @@ mod overhead;
 
 use std::process::ExitCode;
 
+use apilane_kit::pki::Pki;
 use apilane_kit::real::{self, Cluster};
 use clap::{Parser, ValueEnum, value_parser};
 
@@ -45,7 +46,7 @@ async fn main() -> ExitCode {
     let options = Options::parse();
     real::enter_private_network();
     eprintln!("starting etcd and three apiservers");
-    let mut cluster = Cluster::start(&[]).await;
+    let mut cluster = Cluster::start_with(Pki::like_kubeadm(), &[]).await;
 
     let (mut text, mut checks) = (String::new(), Checks::default());
     if options.parts.contains(&Part::Overhead) {

@@ -15,6 +15,8 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tempfile::TempDir;
 
+const QUICK: &SignatureAlgorithm = &rcgen::PKCS_ECDSA_P256_SHA256;
+
 /// A temporary folder with the pairs `ca`, `apiserver`, `front-proxy-ca` and `front-proxy-client`
 /// (each `.crt` and `.key`), and `sa.key` with `sa.pub`.
 pub struct Pki {
@@ -25,10 +27,21 @@ pub struct Pki {
 }
 
 impl Pki {
+    /// With P-256 keys, which are quick to make.
     pub fn generate() -> Self {
+        Self::generate_for(QUICK)
+    }
+
+    /// With RSA-2048 keys, as kubeadm makes by default. The kind shows in measurements, since an
+    /// apiserver verifies a client's certificate again at each request.
+    pub fn like_kubeadm() -> Self {
+        Self::generate_for(&rcgen::PKCS_RSA_SHA256)
+    }
+
+    fn generate_for(algorithm: &'static SignatureAlgorithm) -> Self {
         let pki = Self {
-            ca: Authority::root("kubernetes"),
-            front_proxy_ca: Authority::root("front-proxy-ca"),
+            ca: Authority::root_for("kubernetes", algorithm),
+            front_proxy_ca: Authority::root_for("front-proxy-ca", algorithm),
             dir: TempDir::with_prefix("apilane-pki-").unwrap(),
         };
         pki.write("ca", &pki.ca.credential);
@@ -36,7 +49,7 @@ impl Pki {
         pki.write("apiserver", &pki.ca.server(&[]));
         let front_proxy = pki.front_proxy_ca.client("front-proxy-client", &[]);
         pki.write("front-proxy-client", &front_proxy);
-        let accounts = KeyPair::generate().unwrap();
+        let accounts = KeyPair::generate_for(algorithm).unwrap();
         fs::write(pki.path("sa.key"), accounts.serialize_pem()).unwrap();
         fs::write(pki.path("sa.pub"), accounts.public_key_pem()).unwrap();
         pki
@@ -66,7 +79,11 @@ pub struct Authority {
 
 impl Authority {
     pub fn root(name: &str) -> Self {
-        let (params, key) = (authority_params(name), KeyPair::generate().unwrap());
+        Self::root_for(name, QUICK)
+    }
+
+    fn root_for(name: &str, algorithm: &'static SignatureAlgorithm) -> Self {
+        let (params, key) = (authority_params(name), KeyPair::generate_for(algorithm).unwrap());
         let chain = vec![params.self_signed(&key).unwrap().der().clone()];
         let key = Arc::new(key);
         let credential = Credential { chain, key };
@@ -103,9 +120,9 @@ impl Authority {
         self.sign(&params)
     }
 
-    /// Any certificate, with a new P-256 key. Start from [`client_params`].
+    /// Any certificate, with a new key of the authority's own kind. Start from [`client_params`].
     pub fn sign(&self, params: &CertificateParams) -> Credential {
-        self.sign_key(params, KeyPair::generate().unwrap())
+        self.sign_key(params, KeyPair::generate_for(self.credential.key.algorithm()).unwrap())
     }
 
     pub fn sign_key(&self, params: &CertificateParams, key: KeyPair) -> Credential {
