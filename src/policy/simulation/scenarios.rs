@@ -165,6 +165,22 @@ fn work_returns_to_the_local_backend_after_a_minute_but_watches_stay() {
 }
 
 #[test]
+fn among_backends_that_are_newly_back_the_earliest_gets_the_work() {
+    let [local, b, c] = ids();
+    for [first, second, last] in [[local, b, c], [b, local, c], [c, b, local], [b, c, local]] {
+        let mut simulation = Simulation::with_defaults();
+        for id in [first, second] {
+            simulation.restart(id, 34);
+            simulation.milliseconds_until(|it| it.state(id) == State::Ready);
+        }
+        assert_eq!(simulation.new_client_goes_to(Floor::None), Some(last));
+        simulation.shell.world.afflict(last, Condition::Gone, LONG);
+        simulation.milliseconds_until(|it| it.state(last) != State::Ready);
+        assert_eq!(simulation.new_client_goes_to(Floor::None), Some(first));
+    }
+}
+
+#[test]
 fn one_hiccup_is_forgiven_but_not_a_second() {
     let (mut simulation, [local, ..]) = (Simulation::with_defaults(), ids());
     for forgiven in [true, false] {
