@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 
 /// If `shared`, other sockets of this user that say so too can listen on the port.
@@ -63,6 +64,13 @@ pub fn discard_on_close(socket: &TcpStream) {
     let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
 }
 
+/// Says that nothing more will come, and briefly accepts what the peer sends until it has seen that.
+/// If one write fails first, client-go fails every read on the connection, and retries none.
+pub async fn hang_up(socket: &mut TcpStream) {
+    let _ = socket.shutdown().await;
+    let _ = tokio::time::timeout(LINGER, tokio::io::copy(socket, &mut tokio::io::sink())).await;
+}
+
 /// Raises the limit on open descriptors as far as it goes, and returns it.
 pub fn claim_descriptors() -> usize {
     let hard = getrlimit(Resource::Nofile).maximum;
@@ -87,6 +95,7 @@ fn tune(socket: SockRef<'_>) -> io::Result<()> {
 
 const BACKLOG: i32 = 4096;
 const KEEPALIVE: Duration = Duration::from_secs(15);
+const LINGER: Duration = Duration::from_secs(2);
 const USER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[cfg(test)]

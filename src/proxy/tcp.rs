@@ -39,16 +39,24 @@ pub fn serve(
             return log_connection(proxy.cluster, peer, None, opened);
         };
         let id = link.work.backend;
-        tokio::select! {
+        let is_cut = tokio::select! {
             biased;
             relayed = relay(&mut client, &mut link.socket, Until::BothEnd, eavesdropper(&mut link.work)) => {
                 if relayed == Err(Side::Backend) {
                     proxy.cluster.observe(id, Observation::Reset);
                 }
+                relayed == Err(Side::Backend)
             }
-            () = condemned(proxy.cluster, id) => socket::discard_on_close(&link.socket),
-        }
+            () = condemned(proxy.cluster, id) => {
+                socket::discard_on_close(&link.socket);
+                true
+            }
+        };
         log_connection(proxy.cluster, peer, Some(id), opened);
+        drop(link);
+        if is_cut {
+            Box::pin(socket::hang_up(&mut client)).await;
+        }
         drop(seat);
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use apilane_kit::process::Signal;
 use apilane_kit::standin::{Fault, SERVED_BY, StandIn};
 use apilane_kit::wait;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
@@ -119,6 +120,22 @@ async fn tcp_mode_cuts_an_idle_watch_on_a_silent_backend() {
     cluster.a.freeze();
     let end = wait::within("the connection closes", wait::DEADLINE, watch.next()).await;
     assert!(end.is_err(), "{end:?}");
+}
+
+#[tokio::test]
+async fn tcp_mode_lets_a_client_see_the_end_before_its_writes_fail() {
+    let faults: [fn(&mut StandIn); 2] = [|server| server.freeze(), StandIn::kill];
+    for fault in faults {
+        let (mut cluster, _proxy, client) = Cluster::behind(Mode::Tcp, IMPATIENT).await;
+        let (mut socket, _) = client.dial().await.unwrap().into_inner();
+        fault(&mut cluster.a);
+        wait::within("the end", wait::DEADLINE, socket.read_to_end(&mut Vec::new())).await.unwrap();
+        // More than the sockets can hold, so apilane must be reading.
+        socket.write_all(&vec![0; 16 << 20]).await.unwrap();
+
+        let refused = async || socket.write_all(b"more").await.err();
+        wait::some("apilane lets go", wait::DEADLINE, refused).await;
+    }
 }
 
 #[tokio::test]
