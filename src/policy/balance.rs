@@ -1,6 +1,6 @@
 //! Which backend a piece of work goes to.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::fleet::{Fleet, Pressure};
 use super::health::{Rank, State, Trust};
@@ -32,18 +32,6 @@ pub enum Floor {
     Node,
 }
 
-/// Among backends of one rank, best first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Preference {
-    Home,
-    Current,
-    Local,
-    Other,
-    /// The earliest first. `/readyz` tests one of an apiserver's many connections to etcd, and the
-    /// others can stay stalled for seconds after a fault.
-    NewlyBack(Instant),
-}
-
 impl Fleet {
     pub fn pick(&self, need: &Need) -> Option<BackendId> {
         let candidates = self.ids().filter(|&id| self.admits(id, need));
@@ -52,14 +40,14 @@ impl Fleet {
             let rank = standing.rank?;
             let (current, local) = (need.current == Some(id), self.local == Some(id));
             let healthy = rank <= Rank::Recovering;
-            // A worker has no such choice: thousands of them would all make the same one.
-            let newly_back = healthy && !standing.settled && self.local.is_some();
             let preference = match () {
-                () if local && standing.settled => Preference::Home,
-                () if current => Preference::Current,
-                () if newly_back => Preference::NewlyBack(health.since),
-                () if local => Preference::Local,
-                () => Preference::Other,
+                () if local && standing.settled => 0,
+                () if current => 1,
+                () if healthy && health.may_still_stall(self.now) => 5,
+                // Even with no load, the local backend has to prove itself before work returns.
+                () if local && healthy => 4,
+                () if local => 2,
+                () => 3,
             };
             let order = (
                 !healthy,

@@ -76,6 +76,8 @@ pub struct Health {
     /// When it last returned; `None` while its record is clean.
     returned: Option<Instant>,
     left: Option<Instant>,
+    /// When it last ceased to be degraded.
+    mended: Option<Instant>,
     flaps: u32,
     /// This spell as a suspect will be forgotten if it is brief.
     hiccup: bool,
@@ -99,6 +101,7 @@ impl Health {
             recovering_since: None,
             returned: None,
             left: None,
+            mended: None,
             flaps: 0,
             hiccup: false,
         };
@@ -136,6 +139,12 @@ impl Health {
         self.state == State::Ready
             && caught_up
             && self.returned.is_none_or(|at| now - at >= settings.return_after)
+    }
+
+    /// `/readyz` tests few of an apiserver's many connections to etcd. After lost packets, the
+    /// others stay stalled until TCP's back-off has run out.
+    pub fn may_still_stall(&self, now: Instant) -> bool {
+        self.mended.is_some_and(|at| now - at < AFTERMATH)
     }
 
     pub fn failing_checks(&self) -> &[String] {
@@ -232,6 +241,9 @@ impl Health {
             self.flaps = if flapped { most.min(self.flaps + 1) } else { 0 };
             self.left = Some(now);
         }
+        if self.state == State::Degraded {
+            self.mended = Some(now);
+        }
         (self.state, self.since, self.recovering_since) = (state, now, None);
     }
 
@@ -287,5 +299,6 @@ const HICCUP: Duration = Duration::from_secs(1);
 const HICCUP_GAP: Duration = Duration::from_secs(30);
 /// Even after a hiccup, clients do not return before its caches have had time to catch up.
 const CATCH_UP: Duration = Duration::from_secs(5);
+const AFTERMATH: Duration = Duration::from_secs(20);
 const MOST_DOUBLINGS: u32 = 5;
 const FLAP_MEMORY: Duration = Duration::from_secs(300);

@@ -165,18 +165,17 @@ fn work_returns_to_the_local_backend_after_a_minute_but_watches_stay() {
 }
 
 #[test]
-fn among_backends_that_are_newly_back_the_earliest_gets_the_work() {
-    let [local, b, c] = ids();
-    for [first, second, last] in [[local, b, c], [b, local, c], [c, b, local], [b, c, local]] {
-        let mut simulation = Simulation::with_defaults();
-        for id in [first, second] {
-            simulation.restart(id, 34);
-            simulation.milliseconds_until(|it| it.state(id) == State::Ready);
-        }
-        assert_eq!(simulation.new_client_goes_to(Floor::None), Some(last));
-        simulation.shell.world.afflict(last, Condition::Gone, LONG);
-        simulation.milliseconds_until(|it| it.state(last) != State::Ready);
-        assert_eq!(simulation.new_client_goes_to(Floor::None), Some(first));
+fn a_backend_that_had_lost_etcd_comes_last_for_a_while_but_a_restarted_one_does_not() {
+    for (fault, spared_seconds) in [(Condition::Isolated, 16..21), (Condition::Gone, 0..1)] {
+        let (mut simulation, [local, b, c]) = (Simulation::with_defaults(), ids());
+        simulation.shell.world.afflict(local, Condition::Gone, LONG);
+        simulation.shell.fleet.traffic(c).active(100);
+        simulation.shell.world.afflict(b, fault, ticks(10_000));
+        simulation.milliseconds_until(|it| it.state(b) != State::Ready);
+        simulation.milliseconds_until(|it| it.state(b) == State::Ready);
+        let spared =
+            simulation.milliseconds_until(|it| it.new_client_goes_to(Floor::None) == Some(b));
+        assert!(spared_seconds.contains(&(spared / 1000)), "{fault:?}: {spared} ms");
     }
 }
 
