@@ -1,7 +1,7 @@
 //! Refusals, rollbacks and kills.
 
 use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::process::Stdio;
 
 use apilane_kit::client::Client;
@@ -229,14 +229,19 @@ async fn kill_then_finish(first: &[&str], victim: &[&str], step: usize, install:
     if !killing.await.unwrap() {
         return false;
     }
+    // The victim may have just stopped a component, and no command waits for one that is not running.
+    let components_come_to = async |server: SocketAddr| {
+        let there = async || node.servers_in_use() == [server; 2].map(|it| it.to_string());
+        wait::until(&format!("both components use {server}"), there).await;
+    };
     if install {
         node.run(INSTALL).await;
-        node.expect_components_on(node.listener);
+        components_come_to(node.listener).await;
         assert!(!node.path("manifests/apilane-next.yaml").exists());
         assert_eq!(node.status().await["ready"], true);
     }
     node.run(&["uninstall"]).await;
-    node.expect_components_on(node.apiservers[0].address());
+    components_come_to(node.apiservers[0].address()).await;
     assert!(node.files() == before, "after step {step}: {:?}", node.files().keys());
     true
 }
