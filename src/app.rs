@@ -1,5 +1,6 @@
 //! Puts the parts together: the two threads, and the order of a start and of a stop.
 
+mod essential;
 mod ports;
 mod reload;
 
@@ -9,9 +10,9 @@ use std::process::ExitCode;
 
 use tokio::runtime::{Builder, Handle, LocalOptions};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
+use self::essential::essential;
 use self::ports::Ports;
 use crate::config::error::ConfigError;
 use crate::config::files::Snapshot;
@@ -185,17 +186,6 @@ fn start_control_thread(admin: &'static Admin) -> io::Result<Handle> {
     let (handle, thread) = (runtime.handle().clone(), std::thread::Builder::new());
     thread.name("control".to_owned()).spawn(move || runtime.block_on(admin.keep_tidy()))?;
     Ok(handle)
-}
-
-/// A panic in a request costs only that request. Without one of these, we had better restart.
-fn essential(work: impl Future<Output = ()> + 'static) -> JoinHandle<()> {
-    let task = spawn_local(work);
-    spawn_local(async {
-        if task.await.is_err_and(|error| error.is_panic()) {
-            tracing::error!("an essential task panicked; this is a bug");
-            std::process::exit(1);
-        }
-    })
 }
 
 /// For what lasts as long as the process, which spares each request its reference counts.

@@ -7,15 +7,14 @@ pub mod files;
 pub mod keys;
 pub mod kubeconfig;
 mod pem;
+mod values;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
-use serde::Deserialize;
 
 use self::address::{BackendAddress, ListenAddress};
 use self::error::{ConfigError, Origin, Setting};
@@ -23,6 +22,7 @@ use self::file::{File, Text};
 use self::files::{Files, Snapshot};
 use self::keys::Keys;
 use self::kubeconfig::Kubeconfig;
+pub use self::values::{Discovery, Limits, Log, LogFormat, LogLevel, Mode};
 use crate::kube::front_proxy::HeaderNames;
 use crate::net::host;
 use crate::policy::ids::MOST_BACKENDS;
@@ -81,33 +81,9 @@ pub struct Config {
 }
 
 #[derive(Debug)]
-pub struct Discovery {
-    pub endpoints: bool,
-    pub dns: Vec<BackendAddress>,
-    pub interval: Duration,
-    pub forget_after: Duration,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    pub connections: NonZeroUsize,
-    pub requests: NonZeroUsize,
-    pub queued_requests: NonZeroUsize,
-}
-
-#[derive(Debug)]
 pub struct Listener {
     pub address: Setting<SocketAddr>,
     pub mode: Mode,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    #[default]
-    Tcp,
-    Http,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,51 +94,9 @@ pub enum Local {
     None,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Log {
-    pub format: LogFormat,
-    pub level: LogLevel,
-    pub access: bool,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LogLevel {
-    #[default]
-    Info,
-    Warn,
-    Error,
-}
-
 impl Flags {
     pub fn with_config(path: &Path) -> Self {
         Self { config: Some(path.to_owned()), ..Self::default() }
-    }
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        let [connections, requests, queued_requests] =
-            [20_000, 150_000, 4096].map(|limit| NonZeroUsize::new(limit).expect("it is not 0"));
-        Self { connections, requests, queued_requests }
-    }
-}
-
-impl Mode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-            Self::Http => "http",
-        }
     }
 }
 

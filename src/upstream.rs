@@ -7,4 +7,5 @@ pub mod dial;
 mod liveness;
 pub mod pool;
 mod report;
+mod slots;
 pub mod usage;

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::essential;
+use super::essential::essential;
 use crate::config::error::{ConfigError, Setting};
 use crate::config::{Config, Mode};
 use crate::control::admin::{Admin, Routes};

@@ -12,7 +12,7 @@ use toml::Spanned;
 use super::address::{BackendAddress, ListenAddress};
 use super::error::{ConfigError, Origin, Setting};
 use super::files::Files;
-use super::{Limits, Log, Mode};
+use super::values::{self, Limits, Log, Mode};
 use crate::kube::front_proxy::HeaderNames;
 use crate::kube::query;
 use crate::kube::version::Minor;
@@ -167,8 +167,8 @@ impl File {
 }
 
 impl Discovery {
-    pub fn with_defaults(self) -> super::Discovery {
-        super::Discovery {
+    pub fn with_defaults(self) -> values::Discovery {
+        values::Discovery {
             endpoints: self.endpoints.unwrap_or(true),
             dns: self.dns,
             interval: self.interval.map_or(Duration::from_secs(10), |period| period.0),

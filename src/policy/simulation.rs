@@ -4,6 +4,7 @@
 mod prober;
 mod requests;
 mod scenarios;
+mod shell;
 mod watcher;
 mod world;
 
@@ -12,44 +13,19 @@ use std::time::{Duration, Instant};
 
 use self::prober::Prober;
 use self::requests::Requests;
+use self::shell::{CLIENT_VERSION, Shell};
 use self::watcher::Watcher;
 use self::world::{Condition, Tick, World, ticks};
 use super::balance::{Floor, Need};
 use super::fleet::{Fleet, Observation, Pressure, TICK};
 use super::ids::BackendId;
 use super::settings::Settings;
-use crate::kube::version::Minor;
-
-const CLIENT_VERSION: Minor = Minor(34);
-
-/// What the models of the proxy's parts share.
-struct Shell {
-    world: World,
-    fleet: Fleet,
-    now: Instant,
-    /// The one client, which is a component.
-    need: Need,
-}
 
 struct Simulation {
     shell: Shell,
     prober: Prober,
     requests: Requests,
     watcher: Watcher,
-}
-
-impl Shell {
-    fn observe(&mut self, id: BackendId, observation: Observation) {
-        self.fleet.observe(id, observation, self.now);
-    }
-
-    /// Called whenever a client's request is about to reach a server.
-    fn check_destination(&self, id: BackendId) {
-        let server = self.world.server(id);
-        assert_ne!(server.condition, Condition::Starting, "work reached a starting apiserver");
-        let allowed = server.version >= CLIENT_VERSION || self.fleet.local() == Some(id);
-        assert!(allowed, "a component reached an older apiserver");
-    }
 }
 
 impl Simulation {

@@ -1,20 +1,41 @@
 //! Sends one copy of a request to one backend.
 
+use std::cell::RefCell;
+
+use bytes::Bytes;
 use http::{Request, Response, Uri, header};
 use http_body_util::Full;
 use tokio::task::spawn_local;
 
-use super::body::Body;
-use super::exchange::Exchange;
-use super::outbound::remove_hop_by_hop;
+use super::body::{Body, Source};
+use super::client::Client;
+use super::outbound::{Outbound, remove_hop_by_hop};
 use super::reply::Sink;
 use crate::kube::request::{Class, Kind, Replay};
 use crate::kube::status::Notice;
+use crate::policy::balance::Need;
 use crate::policy::fleet::Pressure;
-use crate::policy::ids::BackendId;
+use crate::policy::ids::{BackendId, BackendSet};
 use crate::upstream::dial::Purpose;
 use crate::upstream::pool::{Cargo, Failure, Lane, Proof, Slot};
 use crate::upstream::usage::{Established, Work};
+
+pub struct Attempt<'a> {
+    pub client: &'a Client,
+    pub outbound: &'a Outbound,
+    pub upload: &'a Upload,
+    pub backend: BackendId,
+    /// Backends that are no alternative to it.
+    pub excluded: BackendSet,
+}
+
+/// A request's body, which its attempts share.
+pub struct Upload {
+    gathered: Bytes,
+    /// The part that streams, until an attempt takes it.
+    rest: RefCell<Option<Source>>,
+    streams: bool,
+}
 
 pub struct Answer {
     pub head: http::response::Parts,
@@ -46,13 +67,26 @@ impl Origin {
     }
 }
 
-impl Exchange<'_> {
-    pub(super) async fn attempt(&self, id: BackendId) -> Result<Answer, Failure> {
+impl From<Body> for Upload {
+    fn from(body: Body) -> Self {
+        Self { gathered: body.gathered, streams: body.rest.is_some(), rest: body.rest.into() }
+    }
+}
+
+impl Upload {
+    /// An attempt has taken a part that cannot be sent again.
+    pub fn is_spent(&self) -> bool {
+        self.streams && self.rest.borrow().is_none()
+    }
+}
+
+impl Attempt<'_> {
+    pub async fn run(self) -> Result<Answer, Failure> {
         let is_watch = self.outbound.class.kind.is_watch();
-        let mut work = Work::begin(self.client.cluster(), id, is_watch);
+        let mut work = Work::begin(self.client.cluster(), self.backend, is_watch);
         let (response, carrier) = match self.outbound.class.kind {
-            Kind::Upgrade { .. } => Box::pin(self.over_http1(id)).await?,
-            _ => self.over_http2(id).await?,
+            Kind::Upgrade { .. } => Box::pin(self.over_http1()).await?,
+            _ => self.over_http2().await?,
         };
         let (head, mut body) = response.into_parts();
         if is_short(&head) || Notice::is_possible(head.status) && !self.outbound.class.connects {
@@ -65,7 +99,7 @@ impl Exchange<'_> {
         Ok(Answer { head, body, origin })
     }
 
-    async fn over_http2(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
+    async fn over_http2(&self) -> Result<(Response<Body>, Carrier), Failure> {
         let cargo = match self.outbound.class {
             Class { kind: Kind::Watch { .. }, .. } => Cargo::Watches,
             Class { lease: true, .. } => Cargo::Leases,
@@ -74,24 +108,24 @@ impl Exchange<'_> {
         let lane = Lane { proof: self.outbound.credential.proof(), cargo };
         let slot = tokio::select! {
             biased;
-            slot = self.slot(id, lane) => slot?,
-            failure = self.abandoned(id) => return Err(failure),
+            slot = self.slot(lane) => slot?,
+            failure = self.abandoned() => return Err(failure),
         };
-        let has_body = !self.body.is_empty() || self.streams;
-        let (response, mut upload) = slot.send(self.head_for(id)?, !has_body)?;
-        if let Some(rest) = self.rest.take() {
-            let body = Body { gathered: self.body.clone(), rest: Some(rest) };
+        let has_body = !self.upload.gathered.is_empty() || self.upload.streams;
+        let (response, mut upload) = slot.send(self.head_for()?, !has_body)?;
+        if let Some(rest) = self.upload.rest.take() {
+            let body = Body { gathered: self.upload.gathered.clone(), rest: Some(rest) };
             spawn_local(body.pump(Sink::from(upload), || {}));
         } else if has_body {
             // If this fails, the response says how.
-            let _ = upload.send_data(self.body.clone(), true);
+            let _ = upload.send_data(self.upload.gathered.clone(), true);
         }
         let response = response.await.map_err(Failure::of_response)?;
         Ok((response.map(Body::from), Carrier::Shared(slot)))
     }
 
-    async fn slot(&self, id: BackendId, lane: Lane) -> Result<Slot, Failure> {
-        let slot = self.client.gateway.pool.slot(id, lane).await?;
+    async fn slot(&self, lane: Lane) -> Result<Slot, Failure> {
+        let slot = self.client.gateway.pool.slot(self.backend, lane).await?;
         if self.outbound.class.replay == Replay::Never {
             slot.confirm_alive().await;
         }
@@ -100,18 +134,19 @@ impl Exchange<'_> {
 
     /// On a connection of its own, which is never used again: after anything but a 101, it closes
     /// with the answer.
-    async fn over_http1(&self, id: BackendId) -> Result<(Response<Body>, Carrier), Failure> {
-        let cluster = self.client.cluster();
+    async fn over_http1(&self) -> Result<(Response<Body>, Carrier), Failure> {
+        let (cluster, id) = (self.client.cluster(), self.backend);
         let as_front_proxy = self.outbound.credential.proof() == Proof::FrontProxy;
         let connector = cluster.config().keys.connector(as_front_proxy, "http/1.1");
         let connector = &connector.ok_or_else(Failure::keyless)?;
         let mut connection = tokio::select! {
             biased;
             dialed = cluster.connect_http1(id, connector, Purpose::Client) => dialed.map_err(Failure::unsent)?,
-            failure = self.abandoned(id) => return Err(failure),
+            failure = self.abandoned() => return Err(failure),
         };
         let carrier = Carrier::Dedicated { _established: Established::new(cluster, id) };
-        let request = origin_form(self.head_for(id)?).map(|()| Full::new(self.body.clone()));
+        let request =
+            origin_form(self.head_for()?).map(|()| Full::new(self.upload.gathered.clone()));
         let mut response = tokio::select! {
             response = connection.sender.send_request(request) => response.map_err(Failure::unknown)?,
             () = cluster.until(|fleet| fleet.standing(id).gone) => return Err(Failure::unknown("it went down")),
@@ -122,22 +157,26 @@ impl Exchange<'_> {
     }
 
     /// Nothing has been sent while a connection opens, so even a write can still go elsewhere.
-    async fn abandoned(&self, id: BackendId) -> Failure {
+    async fn abandoned(&self) -> Failure {
         self.client
             .cluster()
-            .until(|fleet| fleet.pressure_on(id, &self.need()) > Pressure::None)
+            .until(|fleet| fleet.pressure_on(self.backend, &self.need()) > Pressure::None)
             .await;
         Failure::unsent("it stopped taking work while we connected")
     }
 
     /// Checks the backend again, since it may have restarted while the connection opened.
-    fn head_for(&self, id: BackendId) -> Result<Request<()>, Failure> {
+    fn head_for(&self) -> Result<Request<()>, Failure> {
         let (cluster, need) = (self.client.cluster(), self.need());
         let fleet = cluster.fleet();
-        if !fleet.admits(id, &need) {
+        if !fleet.admits(self.backend, &need) {
             return Err(Failure::unsent("it stopped taking work while we connected"));
         }
-        Ok(self.outbound.request(&cluster.front_proxy.borrow(), fleet.health(id).version))
+        Ok(self.outbound.request(&cluster.front_proxy.borrow(), fleet.health(self.backend).version))
+    }
+
+    fn need(&self) -> Need {
+        self.outbound.need(self.client, self.excluded)
     }
 }
 

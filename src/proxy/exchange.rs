@@ -1,16 +1,14 @@
 //! Gets one answer for a request: picks a backend, and resends or hedges as the policy allows.
 
-use std::cell::RefCell;
 use std::future::{pending, poll_fn};
 use std::pin::Pin;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use tokio::time::sleep;
 
-use super::attempt::Answer;
-use super::body::{Body, Source};
+use super::attempt::{Answer, Attempt, Upload};
+use super::body::Body;
 use super::client::Client;
 use super::outbound::Outbound;
 use crate::kube::request::{self, Replay};
@@ -22,12 +20,9 @@ use crate::policy::retry::{Attempts, Loss, Next};
 use crate::upstream::pool::Failure;
 
 pub struct Exchange<'a> {
-    pub(super) client: &'a Client,
-    pub(super) outbound: &'a Outbound,
-    pub(super) body: Bytes,
-    /// The part of the body that streams, until an attempt takes it.
-    pub(super) rest: RefCell<Option<Source>>,
-    pub(super) streams: bool,
+    client: &'a Client,
+    outbound: &'a Outbound,
+    upload: Upload,
     /// Backends that must not get this request.
     pub excluded: BackendSet,
     /// Whether the client's later requests go where this one does.
@@ -58,9 +53,7 @@ impl<'a> Exchange<'a> {
         Self {
             client,
             outbound,
-            body: body.gathered,
-            streams: body.rest.is_some(),
-            rest: body.rest.into(),
+            upload: body.into(),
             excluded: BackendSet::default(),
             leads_client: true,
             longest_wait: None,
@@ -96,7 +89,7 @@ impl<'a> Exchange<'a> {
                     }
                     progress.attempts.started(id);
                     copies[usize::from(copies[0].is_some())] =
-                        Some((id, Box::pin(self.attempt(id))));
+                        Some((id, Box::pin(self.attempt(id).run())));
                     continue;
                 }
                 Step::Undecided => Next::Fail,
@@ -131,11 +124,13 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    pub(super) fn need(&self) -> Need {
-        Need {
-            excluded: self.excluded,
-            ..self.client.need(self.outbound.floor, self.outbound.credential.proof())
-        }
+    pub fn need(&self) -> Need {
+        self.outbound.need(self.client, self.excluded)
+    }
+
+    fn attempt(&self, backend: BackendId) -> Attempt<'_> {
+        let Self { client, outbound, ref upload, excluded, .. } = *self;
+        Attempt { client, outbound, upload, backend, excluded }
     }
 
     fn need_after(&self, progress: &Progress) -> Need {
@@ -237,9 +232,7 @@ impl<'a> Exchange<'a> {
             Instant::now(),
         );
         match (next, failure.loss) {
-            (Next::Resend { .. }, _) if self.streams && self.rest.borrow().is_none() => {
-                return Next::Fail;
-            }
+            (Next::Resend { .. }, _) if self.upload.is_spent() => return Next::Fail,
             (Next::Resend { .. }, Loss::Unknown) => gateway.proxy.counters.replayed.increment(1),
             (Next::Resend { .. }, _) => gateway.proxy.counters.resent.increment(1),
             _ => {}

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use tokio::sync::Semaphore;
 
 use super::Proxy;
-use super::refresh::Refresher;
 use super::tally::Tally;
 use crate::policy::retry::{Budget, DeadGroups};
 use crate::upstream::pool::Pool;
@@ -26,7 +25,6 @@ pub struct Gateway {
     pub(super) replay_memory: Semaphore,
     /// Paces watches that move, so that the apiserver they move to still has time for leases.
     pub(super) moves: Semaphore,
-    pub(super) refresher: Refresher,
     pub(super) last_end_logged: Cell<Option<Instant>>,
 }
 
@@ -40,7 +38,6 @@ impl Gateway {
             dead_groups: RefCell::default(),
             replay_memory: Semaphore::new(REPLAY_MEMORY),
             moves: Semaphore::new(MOVES_AT_ONCE),
-            refresher: Refresher::default(),
             last_end_logged: Cell::new(None),
         }
     }

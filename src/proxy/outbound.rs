@@ -10,7 +10,8 @@ use crate::kube::front_proxy::FrontProxy;
 use crate::kube::request::{Class, Kind};
 use crate::kube::status::{Reason, Refusal};
 use crate::kube::version::Minor;
-use crate::policy::balance::Floor;
+use crate::policy::balance::{Floor, Need};
+use crate::policy::ids::BackendSet;
 
 /// Far below what a `HeaderMap` can hold, since we add to it.
 pub const MOST_HEADERS: usize = 1000;
@@ -56,6 +57,10 @@ impl Outbound {
             headers,
             class,
         })
+    }
+
+    pub fn need(&self, client: &Client, excluded: BackendSet) -> Need {
+        Need { excluded, ..client.need(self.floor, self.credential.proof()) }
     }
 
     /// The head of one copy, for an apiserver of that version.

@@ -33,8 +33,18 @@ use crate::kube::{OWN_USER_AGENT, query};
 use crate::policy::ids::BackendId;
 use crate::policy::resume::watch_query;
 
+/// Has the watch's cursor brought up to date, in its turn.
+pub fn enqueue(subscription: &Rc<Subscription>) {
+    REFRESHER.with(|refresher| refresher.enqueue(subscription));
+}
+
+thread_local! {
+    /// Every watch lives on the data thread.
+    static REFRESHER: &'static Refresher = Box::leak(Box::default());
+}
+
 #[derive(Default)]
-pub struct Refresher {
+struct Refresher {
     queue: RefCell<VecDeque<Weak<Subscription>>>,
     workers: Cell<usize>,
     /// For the fleet's epoch in `floors_epoch`.
@@ -43,7 +53,7 @@ pub struct Refresher {
 }
 
 impl Refresher {
-    pub fn enqueue(&'static self, subscription: &Rc<Subscription>) {
+    fn enqueue(&'static self, subscription: &Rc<Subscription>) {
         let nowhere_to_move = subscription.client.cluster().fleet().ids().count() < 2;
         let mut queue = self.queue.borrow_mut();
         if nowhere_to_move

@@ -17,10 +17,10 @@ use super::outbound::Outbound;
 use super::receipt::Receipt;
 use super::relocate::{Stranded, relocate};
 use super::reply::{Gone, Reply, Sink};
-use super::respond;
 use super::stream::{self, Item, Stream};
 use super::subscription::Subscription;
 use super::tally::Held;
+use super::{refresh, respond};
 use crate::kube::event::Format;
 use crate::kube::groups::Server;
 use crate::kube::request::Resource;
@@ -122,7 +122,7 @@ impl Watch {
             (&*subscription, subscription.client.cluster(), stream.backend());
         let mut interrupted = pin!(cluster.when(move |fleet: &Fleet| {
             if std::mem::replace(epoch, fleet.epoch()) != fleet.epoch() {
-                subscription.client.gateway.refresher.enqueue(subscription);
+                refresh::enqueue(subscription);
             }
             match fleet.pressure_on(id, &subscription.need()) {
                 _ if cluster.is_stopping() => return Some(Pause::Stopping),

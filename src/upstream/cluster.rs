@@ -68,6 +68,10 @@ impl Cluster {
         self.config.borrow().clone()
     }
 
+    pub fn backend(&self, id: BackendId) -> Rc<Backend> {
+        self.backends.borrow()[id.index()].clone()
+    }
+
     pub fn configure(&self, config: Rc<Config>) {
         self.front_proxy.replace_with(|names| names.reconfigured(&config.header_names).into());
         self.change_fleet(|fleet| fleet.configure(config.policy.clone()));

@@ -2,32 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::backend::Backend;
+use super::backend::{Backend, Record};
 use super::cluster::Cluster;
 use crate::policy::fleet::Fleet;
-use crate::policy::health::{CAUSES, Health, Rank, State, Trust};
+use crate::policy::health::{Health, Rank, State, Trust};
 use crate::status::{self, Time, Transition};
-
-/// A backend's history, as far as it has been reported.
-pub struct Record {
-    state: State,
-    why: String,
-    since: Time,
-    entered: BTreeMap<&'static str, u64>,
-    ejections: BTreeMap<&'static str, u64>,
-}
-
-impl Record {
-    pub fn new() -> Self {
-        Self {
-            state: State::Starting,
-            why: String::new(),
-            since: Time::now(),
-            entered: State::ALL.map(|state| (state.name(), 0)).into(),
-            ejections: CAUSES.map(|cause| (cause, 0)).into(),
-        }
-    }
-}
 
 impl Cluster {
     pub fn backend_statuses(&self) -> Vec<status::Backend> {

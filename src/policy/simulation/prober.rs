@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use super::Shell;
+use super::shell::Shell;
 use super::world::{Condition, Tick, ids, ticks};
 use crate::kube::readyz::Readyz;
 use crate::policy::fleet::{Observation, Output};

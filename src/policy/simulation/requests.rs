@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use http::StatusCode;
 
-use super::Shell;
+use super::shell::Shell;
 use super::world::{Condition, Tick, ids, ticks};
 use crate::kube::request::Replay;
 use crate::policy::backlog::Ticket;

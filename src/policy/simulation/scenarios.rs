@@ -2,6 +2,7 @@
 
 use super::world::{Condition, ids, ticks};
 use super::*;
+use crate::kube::version::Minor;
 use crate::policy::health::State;
 use crate::policy::settings::Skew;
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Shell;
+use super::shell::Shell;
 use super::world::{Condition, Tick, ticks};
 use crate::kube::event::Event;
 use crate::kube::query;

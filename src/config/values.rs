@@ -1,0 +1,74 @@
+//! The parts of the config that one key or table of the file settles alone.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::address::BackendAddress;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Tcp,
+    Http,
+}
+
+#[derive(Debug)]
+pub struct Discovery {
+    pub endpoints: bool,
+    pub dns: Vec<BackendAddress>,
+    pub interval: Duration,
+    pub forget_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub connections: NonZeroUsize,
+    pub requests: NonZeroUsize,
+    pub queued_requests: NonZeroUsize,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: LogLevel,
+    pub access: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    #[default]
+    Info,
+    Warn,
+    Error,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let [connections, requests, queued_requests] =
+            [20_000, 150_000, 4096].map(|limit| NonZeroUsize::new(limit).expect("it is not 0"));
+        Self { connections, requests, queued_requests }
+    }
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Http => "http",
+        }
+    }
+}

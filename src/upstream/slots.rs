@@ -1,0 +1,53 @@
+//! How backends come and go, each in a slot of the fleet.
+
+use std::rc::Rc;
+
+use super::backend::Backend;
+use super::cluster::Cluster;
+use crate::config::address::BackendAddress;
+use crate::policy::ids::{BackendId, MOST_BACKENDS};
+use crate::policy::roster::Membership;
+
+impl Cluster {
+    pub fn find(&self, address: &BackendAddress) -> Option<BackendId> {
+        self.fleet().ids().find(|&id| self.backend(id).address == *address)
+    }
+
+    /// Makes these the backends, in this order, and returns the new ones. One that finds no free
+    /// slot is left for the next call.
+    pub fn set_backends(&self, wanted: &[(BackendAddress, Membership)]) -> Vec<BackendId> {
+        for id in self.fleet().ids() {
+            self.backend(id).membership.set(Membership::Removed);
+        }
+        let (mut order, mut admitted) = (Vec::new(), Vec::new());
+        for (address, membership) in wanted.iter().take(MOST_BACKENDS) {
+            let admit = || self.admit(address).inspect(|&id| admitted.push(id));
+            if let Some(id) = self.find(address).or_else(admit) {
+                self.backend(id).membership.set(*membership);
+                order.push(id);
+            }
+        }
+        self.change_fleet(|fleet| fleet.arrange(&order));
+        for id in order {
+            self.place(id, self.backend(id).resolved.get().as_slice());
+        }
+        admitted
+    }
+
+    fn admit(&self, address: &BackendAddress) -> Option<BackendId> {
+        let (mut backends, mut fleet) = (self.backends.borrow_mut(), self.fleet.borrow_mut());
+        let is_free = |id: &BackendId| {
+            !fleet.contains(*id)
+                && backends.get(id.index()).is_none_or(|last| Rc::strong_count(last) == 1)
+        };
+        let id = BackendId::all(MOST_BACKENDS).find(is_free)?;
+        let backend = Rc::new(Backend::new(address.clone()));
+        match backends.get_mut(id.index()) {
+            Some(slot) => *slot = backend,
+            None => backends.push(backend),
+        }
+        fleet.admit(id);
+        tracing::info!(backend = address.to_string(), "backend added");
+        Some(id)
+    }
+}
