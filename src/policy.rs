@@ -15,3 +15,4 @@ mod schedule;
 pub mod settings;
 #[cfg(test)]
 mod simulation;
+pub mod talk;

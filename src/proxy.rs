@@ -23,6 +23,7 @@ mod stream;
 mod subscription;
 mod tally;
 mod tcp;
+mod tenure;
 mod tunnel;
 mod watch;
 

@@ -32,6 +32,13 @@ pub enum Floor {
     Node,
 }
 
+impl Need {
+    /// For a client of `tcp` mode, of which nothing is known.
+    pub fn of_connection() -> Self {
+        Self { floor: Floor::Node, ..Self::default() }
+    }
+}
+
 impl Fleet {
     pub fn pick(&self, need: &Need) -> Option<BackendId> {
         let candidates = self.ids().filter(|&id| self.admits(id, need));

@@ -133,6 +133,14 @@ impl Health {
         matches!(self.state, State::Down | State::Starting) && self.recovering_since.is_none()
     }
 
+    /// It is stopping, and runs no new request.
+    pub fn has_closed(&self) -> bool {
+        matches!(
+            self.readiness.verdict,
+            Verdict::Stopping { closed: true } | Verdict::Unreachable(Unreachable::Refused)
+        )
+    }
+
     pub fn is_settled(&self, settings: &Settings, now: Instant) -> bool {
         let caught_up =
             self.left.is_none() || now - self.since >= CATCH_UP.min(settings.return_after);

@@ -2,18 +2,18 @@
 
 use std::future::poll_fn;
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::sleep;
 
 use super::Proxy;
 use super::receipt::log_connection;
 use super::seat::Seat;
+use super::tenure::Tenure;
 use crate::net::relay::{Side, Until, relay};
 use crate::net::socket;
-use crate::policy::balance::{Floor, Need};
+use crate::policy::balance::Need;
 use crate::policy::fleet::{Observation, Pressure};
 use crate::policy::ids::BackendId;
 use crate::upstream::cluster::Cluster;
@@ -38,21 +38,23 @@ pub fn serve(
         let Some(mut link) = Box::pin(connect(proxy, &mut client)).await else {
             return log_connection(proxy.cluster, peer, None, opened);
         };
-        let id = link.work.backend;
+        let tenure = Tenure::begin(proxy.cluster, link.work.backend);
         let is_cut = tokio::select! {
             biased;
-            relayed = relay(&mut client, &mut link.socket, Until::BothEnd, eavesdropper(&mut link.work)) => {
+            relayed = relay(&mut client, &mut link.socket, Until::BothEnd, |side, length| {
+                tenure.overhear(side, length, &mut link.work);
+            }) => {
                 if relayed == Err(Side::Backend) {
-                    proxy.cluster.observe(id, Observation::Reset);
+                    proxy.cluster.observe(tenure.backend, Observation::Reset);
                 }
                 relayed == Err(Side::Backend)
             }
-            () = condemned(proxy.cluster, id) => {
+            () = tenure.end() => {
                 socket::discard_on_close(&link.socket);
                 true
             }
         };
-        log_connection(proxy.cluster, peer, Some(id), opened);
+        log_connection(proxy.cluster, peer, Some(tenure.backend), opened);
         drop(link);
         if is_cut {
             Box::pin(socket::hang_up(&mut client)).await;
@@ -61,29 +63,11 @@ pub fn serve(
     }
 }
 
-/// Tells questions from answers by their direction and size.
-fn eavesdropper(work: &mut Work) -> impl FnMut(Side, usize) {
-    let mut greeting_ends = Some(Instant::now() + Duration::from_secs(1));
-    move |side, length| match side {
-        Side::Client if length > CONTROL_FRAME => work.expect_answer(),
-        Side::Client => {}
-        Side::Backend => {
-            // Handshakes and control frames go on even when no handler can finish.
-            greeting_ends.take_if(|end| *end < Instant::now());
-            work.heard(greeting_ends.is_none() && length > 2 * CONTROL_FRAME);
-        }
-    }
-}
-
-fn need() -> Need {
-    Need { floor: Floor::Node, ..Need::default() }
-}
-
 /// Finds a backend that answers. Until one does, all that the client has said is its TLS hello,
 /// which another backend can be given just as well.
 async fn connect(proxy: &'static Proxy, client: &mut TcpStream) -> Option<Link> {
     let cluster = proxy.cluster;
-    let mut need = Need { salt: fastrand::usize(..), ..need() };
+    let mut need = Need { salt: fastrand::usize(..), ..Need::of_connection() };
     let mut hello = Hello::default();
     for _ in 0..MOST_DIALS {
         let id = proxy.queue.backend(|| need, false, || None).await?;
@@ -152,22 +136,6 @@ impl Hello {
     }
 }
 
-async fn condemned(cluster: &Cluster, id: BackendId) {
-    // Only then can the client be newer than we allowed for. One that connected before the local
-    // apiserver was upgraded is as old as it was.
-    let placed_blindly = !cluster.fleet().knows_node_version();
-    let spread = cluster.when(move |fleet| {
-        let need = &need();
-        let cut = fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None
-            || placed_blindly && fleet.forbids(id, need);
-        cut.then(|| fleet.time_to_leave(id))
-    });
-    let turn = spread.await.mul_f32(fastrand::f32());
-    Box::pin(sleep(turn)).await;
-}
-
-/// An HTTP/2 WINDOW_UPDATE or RST_STREAM in a TLS 1.3 record. Neither expects an answer.
-const CONTROL_FRAME: usize = 35;
 const TLS_HANDSHAKE: u8 = 22;
 const LARGEST_HELLO: usize = 16 << 10;
 const MOST_DIALS: usize = 8;

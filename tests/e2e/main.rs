@@ -56,6 +56,7 @@ const WITH_KUBEADM_FLAGS: &[Test] = tests![
     outside::rolling_restart_fails_no_new_connection,
     components::work_goes_on_without_the_local_apiserver,
     shutdown::open_watches_do_not_delay_an_apiservers_exit,
+    shutdown::a_client_in_its_handshake_at_the_stop_moves_on,
     rolling::leases_and_watches_outlive_restarts_crashes_and_freezes,
 ];
 

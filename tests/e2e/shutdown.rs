@@ -1,9 +1,13 @@
-//! With kubeadm's flags, one open watch keeps a terminating apiserver alive for 60 s.
+//! An apiserver that is told to stop, with kubeadm's flags.
 
 use std::time::{Duration, Instant};
 
+use apilane_kit::gate::Gate;
 use apilane_kit::process::Signal;
 use apilane_kit::real::{APISERVERS, Cluster};
+use apilane_kit::wait;
+use tokio::net::TcpStream;
+use tokio::time::sleep;
 
 use crate::support::api::{Api, named};
 use crate::support::audit;
@@ -12,6 +16,7 @@ use crate::support::watcher::Watcher;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// On a direct connection, one open watch keeps it alive for 60 s.
 pub async fn open_watches_do_not_delay_an_apiservers_exit(cluster: &mut Cluster) {
     let (survivor, control) = (Api::of(cluster, 1), 2);
     let maps = survivor.namespace("shutdown").await + "/configmaps";
@@ -57,4 +62,27 @@ pub async fn open_watches_do_not_delay_an_apiservers_exit(cluster: &mut Cluster)
     assert!(still_runs || waited > REQUEST_TIMEOUT, "the control exited");
     println!("     exit on SIGTERM, direct: not within {waited:.0?}");
     cluster.apiservers[control].kill();
+}
+
+/// Such a connection gets no GOAWAY, and a 503 for as long as it asks.
+pub async fn a_client_in_its_handshake_at_the_stop_moves_on(cluster: &mut Cluster) {
+    let front = Front::start(cluster, Route::Tcp).await;
+    let gate = Gate::before(front.address()).await;
+    let client = cluster.client(gate.address);
+    let stop = gate.open_after(async {
+        cluster.apiservers[LOCAL].signal(Signal::TERM);
+        let is_closed = async || TcpStream::connect(APISERVERS[LOCAL]).await.is_err();
+        wait::until("the port closes", is_closed).await;
+    });
+    let ask_as_client_go = async {
+        let mut refusals = 0;
+        while client.get("/api/v1/namespaces/default").await.unwrap().status == 503 {
+            refusals += 1;
+            sleep(Duration::from_secs(1)).await;
+        }
+        refusals
+    };
+    let (refusals, ()) = tokio::join!(ask_as_client_go, stop);
+    assert!((1..=3).contains(&refusals), "{refusals} refusals");
+    cluster.apiservers[LOCAL].kill();
 }

@@ -2,11 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use apilane_kit::client::Protocol;
+use apilane_kit::gate::Gate;
 use apilane_kit::standin::{Answer, Fault, Shutdown};
 use apilane_kit::wait;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
+use tokio::time::sleep;
 
-use crate::cluster::{Cluster, Mode, RARE_PROBES, create, served_by};
+use crate::cluster::{Cluster, Config, Mode, PODS, RARE_PROBES, create, get, served_by};
 use crate::traffic::Traffic;
 
 in_both_modes!(
@@ -140,3 +144,46 @@ async fn tcp_mode_closes_what_is_left_after_its_delay() {
     assert!(began.elapsed() >= Duration::from_millis(700));
     wait::until("nothing keeps it alive", async || cluster.a.connections() == 0).await;
 }
+
+#[tokio::test]
+async fn tcp_mode_closes_a_connection_that_came_too_late_for_the_goaway() {
+    let (cluster, proxy, _) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
+    let gate = Gate::before(proxy.address()).await;
+    let client = cluster.client_of(gate.address);
+    let stop = gate.open_after(async { cluster.a.shut_down(Shutdown::ClosePort) });
+    assert_eq!(tokio::join!(get(&client, PODS), stop).0.status, 503);
+
+    let is_served = async || client.get(PODS).await.is_ok_and(|answer| answer.status == 200);
+    wait::until("another backend answers", is_served).await;
+    assert_eq!(client.dials(), 2);
+}
+
+#[tokio::test]
+async fn tcp_mode_lets_a_new_connection_finish_a_slow_write_and_a_long_list() {
+    let (cluster, proxy, reader) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
+    let (release, held) = oneshot::channel();
+    cluster.a.once("POST", Fault::Hold(held));
+    let writer = reader.reconnected();
+    let write = tokio::spawn(async move { create(&writer, "slow").await });
+    wait::until("the write arrives", async || !cluster.seen("POST").is_empty()).await;
+    let (answer, source) = Answer::stream("application/json");
+    cluster.a.once(PODS, Fault::Answer(answer));
+    let mut list = reader.protocol(Protocol::Http1).dial().await.unwrap();
+    list.write_all(format!("GET {PODS} HTTP/1.1\r\nhost: a\r\n\r\n").as_bytes()).await.unwrap();
+    list.read_u8().await.unwrap();
+
+    cluster.a.shut_down(Shutdown::ClosePort);
+    proxy.wait_for_state(cluster.a.address(), "draining").await;
+    let mut chunk = vec![b' '; 32 << 10];
+    for _ in 0..10 {
+        source.send(chunk.clone().into()).await.unwrap();
+        list.read_exact(&mut chunk).await.unwrap();
+        // As long as the two window updates that Go would send.
+        list.write_all(&[b'\n'; 26]).await.unwrap();
+        sleep(Duration::from_millis(100)).await;
+    }
+    release.send(()).unwrap();
+    assert_eq!(write.await.unwrap().status, 201);
+}
+
+const PATIENT_DRAIN: Config = &[("failover.close_draining_after", "'1h'")];

@@ -4,6 +4,7 @@
 //! such as a request that fails, is returned as an error.
 
 pub mod client;
+pub mod gate;
 pub mod kubelet;
 pub mod pki;
 pub mod process;

@@ -87,7 +87,7 @@ impl Connection {
         });
         // UnauthenticatedHTTP2DOSMitigation, and Go's rendering of `Connection: close`.
         let go_away = seen.user.as_ref().is_none_or(User::is_anonymous)
-            || self.life.shutdown.borrow().is_some();
+            || *self.life.shutdown.borrow() == Some(Shutdown::RetryAfter);
         let fault = match self.life.shared.record(&seen) {
             Some(Fault::Answer(answer)) => return Outcome::Answer { answer, go_away },
             Some(Fault::Refuse) => return Outcome::Reset(Reason::REFUSED_STREAM),
@@ -151,6 +151,8 @@ impl Connection {
     }
 
     async fn serve_http2(self: Arc<Self>, mut tls: TlsStream<TcpStream>) -> Result<(), Error> {
+        // Go sends its GOAWAY once, to the connections that have finished their handshake.
+        let mut wants_notice = self.life.shutdown.borrow().is_none();
         let mut http2 = h2::server::Builder::new()
             .max_concurrent_streams(100)
             .initial_window_size(256 << 10)
@@ -162,7 +164,6 @@ impl Connection {
             .handshake(&mut tls)
             .await?;
         let (orders, mut ordered) = mpsc::unbounded_channel();
-        let mut going_away = false;
         let last_id = loop {
             let order = tokio::select! {
                 stream = http2.accept() => {
@@ -172,13 +173,13 @@ impl Connection {
                     continue;
                 }
                 Some(order) = ordered.recv() => order,
-                () = self.port_closed(), if !going_away => Order::GoAway,
+                () = self.port_closed(), if wants_notice => Order::GoAway,
             };
             match order {
                 Order::GoAway => http2.graceful_shutdown(),
                 Order::Close { last_id } => break last_id,
             }
-            going_away = true;
+            wants_notice = false;
         };
         // h2 cannot be told which last id to send, so this frame is written by hand.
         drop(http2);

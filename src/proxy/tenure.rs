@@ -1,0 +1,88 @@
+//! A `tcp` connection's time on its backend, and when it is up.
+
+use std::cell::Cell;
+use std::future::{pending, poll_fn};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use crate::net::relay::Side;
+use crate::policy::balance::Need;
+use crate::policy::fleet::{Fleet, Pressure};
+use crate::policy::ids::BackendId;
+use crate::policy::talk::Talk;
+use crate::upstream::cluster::Cluster;
+use crate::upstream::usage::Work;
+
+pub struct Tenure {
+    cluster: &'static Cluster,
+    pub backend: BackendId,
+    /// Only then can the client be newer than we allowed for. One that connected before the local
+    /// apiserver was upgraded is as old as it was.
+    placed_blindly: bool,
+    talk: Cell<Talk>,
+}
+
+impl Tenure {
+    pub fn begin(cluster: &'static Cluster, backend: BackendId) -> Self {
+        let placed_blindly = !cluster.fleet().knows_node_version();
+        Self { cluster, backend, placed_blindly, talk: Talk::new(Instant::now()).into() }
+    }
+
+    pub fn overhear(&self, side: Side, length: usize, work: &mut Work) {
+        let mut talk = self.talk.get();
+        match side {
+            Side::Client if talk.client_sent(length) => work.expect_answer(),
+            Side::Client => {}
+            Side::Backend => work.heard(talk.backend_sent(length, Instant::now)),
+        }
+        self.talk.set(talk);
+    }
+
+    /// To be polled after the relay and in its task, since what is overheard wakes nobody.
+    pub async fn end(&self) {
+        self.cluster.until(move |fleet| self.came_late(fleet) || self.is_condemned(fleet)).await;
+        Box::pin(async move {
+            tokio::select! {
+                () = self.turn_to_leave() => {}
+                () = self.turned_away(), if self.came_late(&self.cluster.fleet()) => {}
+            }
+        })
+        .await;
+    }
+
+    fn is_condemned(&self, fleet: &Fleet) -> bool {
+        let (id, need) = (self.backend, &Need::of_connection());
+        fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None
+            || self.placed_blindly && fleet.forbids(id, need)
+    }
+
+    async fn turn_to_leave(&self) {
+        self.cluster.until(|fleet| self.is_condemned(fleet)).await;
+        let spread = self.cluster.fleet().time_to_leave(self.backend);
+        sleep(spread.mul_f32(fastrand::f32())).await;
+    }
+
+    /// An apiserver that closes its port sends no GOAWAY on a connection that is still in its
+    /// handshake, and answers every request there with a 503.
+    fn came_late(&self, fleet: &Fleet) -> bool {
+        fleet.health(self.backend).has_closed() && self.talk.get().is_new(Instant::now())
+    }
+
+    /// A client that did get a GOAWAY asks nothing more.
+    async fn turned_away(&self) {
+        sleep(GOAWAY_ARRIVES).await;
+        self.talk.update(Talk::without_questions);
+        poll_fn(|_| if self.talk.get().has_had_answer() { Poll::Ready(()) } else { Poll::Pending })
+            .await;
+        // client-go now waits for a second, so the cut finds nothing in flight.
+        sleep(ANSWER_ARRIVES).await;
+        if self.talk.get().is_download() {
+            pending().await
+        }
+    }
+}
+
+const GOAWAY_ARRIVES: Duration = Duration::from_millis(250);
+const ANSWER_ARRIVES: Duration = Duration::from_millis(100);
