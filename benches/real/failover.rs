@@ -7,11 +7,9 @@ use apilane_kit::client::Client;
 use apilane_kit::process::Signal;
 use apilane_kit::proxy::Proxy;
 use apilane_kit::real::{APISERVERS, Cluster};
-use apilane_kit::watch::Watch;
 use apilane_kit::{Error, wait};
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::api::{self, Lease};
@@ -19,14 +17,14 @@ use crate::common::checks::Checks;
 use crate::common::front;
 use crate::common::markdown::{rounded, table};
 use crate::common::meter::Meter;
-use crate::common::sample::Sample;
+use crate::config;
+use crate::watches::{GIVE_UP, change, deliver, open};
 
 const TARGET_SECONDS: f64 = 5.0;
 /// A leader gives up after this long without a renewal.
 const RENEW_DEADLINE_SECONDS: f64 = 10.0;
 const RENEWAL_GAP: Duration = Duration::from_millis(100);
 const WATCHES_A_CLIENT: usize = 100;
-const GIVE_UP: Duration = Duration::from_secs(90);
 
 /// Components, since priority-and-fairness would never refuse an administrator.
 const WATCHER: &str = "system:kube-controller-manager";
@@ -41,15 +39,16 @@ pub async fn measure(
     let path = api::config_maps(&admin, "watched").await?;
     // It learns of the others later. The opening keeps an apiserver so busy that watches would
     // otherwise spill over to them.
-    let alone = config(cluster, &APISERVERS[..1]) + "discovery.endpoints = false";
+    let alone = config::http(cluster, &APISERVERS[..1]) + "discovery.endpoints = false";
     let proxy = Proxy::start(front::apilane(), &alone, &[]).await;
     let meter = Meter::new(proxy.process.id());
     let leases = leases(cluster, [proxy.address(), APISERVERS[1], APISERVERS[2]]).await?;
 
     eprintln!("failover: opening {count} watches");
     let watcher = component(cluster, WATCHER, proxy.address());
-    let watches = open(&watcher, &path, change(&admin, &path).await?, count).await;
-    proxy.rewrite(&config(cluster, &APISERVERS));
+    let watches =
+        open(&watcher, &path, change(&admin, &path).await?, count, WATCHES_A_CLIENT).await;
+    proxy.rewrite(&config::http(cluster, &APISERVERS));
     for backend in APISERVERS {
         proxy.wait_for_front_proxy(backend).await;
         proxy.wait_for_state(backend, "ready").await;
@@ -106,11 +105,6 @@ pub async fn measure(
     Ok(table(&[&format!("{count} watches fail over"), ""], &rows))
 }
 
-fn config(cluster: &Cluster, backends: &[SocketAddr]) -> String {
-    let (backends, keys) = (json!(backends), json!(cluster.node_dir(0)));
-    format!("mode = 'http'\nbackends = {backends}\ntls.pki_dir = {keys}\n")
-}
-
 fn component(cluster: &Cluster, user: &str, address: SocketAddr) -> Client {
     Client::new(address, &cluster.pki).certificate(&cluster.pki.ca.client(user, &[]))
 }
@@ -130,51 +124,6 @@ async fn leases(cluster: &Cluster, addresses: [SocketAddr; 3]) -> Result<[Lease;
         wait::some("the leader may create a lease", wait::DEADLINE, attempt).await
     };
     Ok([lease(0).await, lease(1).await, lease(2).await])
-}
-
-/// A client's worth at a time, so that the opening is no stampede itself.
-async fn open(watcher: &Client, path: &str, version: u64, count: usize) -> Vec<Watch> {
-    let path = format!("{path}?watch=true&resourceVersion={version}&timeoutSeconds=600");
-    let mut watches = Vec::new();
-    while watches.len() < count {
-        let (client, mut opening) = (watcher.reconnected(), JoinSet::new());
-        for _ in 0..WATCHES_A_CLIENT.min(count - watches.len()) {
-            let (client, path) = (client.clone(), path.clone());
-            opening.spawn(async move { Watch::open(&client, &path).await });
-        }
-        watches.extend(opening.join_all().await);
-        if watches.len() % 1000 == 0 {
-            eprintln!("  {} are open", watches.len());
-        }
-    }
-    watches
-}
-
-/// Returns the change's resourceVersion.
-async fn change(admin: &Client, path: &str) -> Result<u64, Error> {
-    let metadata = api::add_config_map(admin, path).await?;
-    Ok(metadata["resourceVersion"].as_str().unwrap().parse()?)
-}
-
-/// Makes a change, which must be the next event of every watch. Returns the seconds from `start`
-/// until each had it.
-async fn deliver(
-    watches: Vec<Watch>,
-    admin: &Client,
-    path: &str,
-    start: Instant,
-) -> Result<(Vec<Watch>, Sample), Error> {
-    let version = change(admin, path).await?;
-    let waiting = watches.into_iter().map(|mut watch| async move {
-        match watch.next().await? {
-            Some(event) if event.revision == version => Ok((watch, start.elapsed().as_secs_f64())),
-            other => Err(format!("a watch got {other:?} in place of version {version}").into()),
-        }
-    });
-    let arrivals = JoinSet::from_iter(waiting).join_all();
-    let arrivals = wait::within("every watch gets the change", GIVE_UP, arrivals).await;
-    let (watches, seconds): (_, Vec<_>) = arrivals.into_iter().collect::<Result<_, Error>>()?;
-    Ok((watches, seconds.into_iter().collect()))
 }
 
 #[derive(Default)]

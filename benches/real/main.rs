@@ -1,11 +1,14 @@
-//! `cargo bench --bench real`: apilane's overhead, and a mass failover, with real apiservers.
-//! `docs/performance.md` has the method.
+//! `cargo bench --bench real`: apilane's overhead, its cost per event, and a mass failover, with
+//! real apiservers. `docs/performance.md` has the method.
 
 mod api;
 #[path = "../common/mod.rs"]
 mod common;
+mod config;
+mod events;
 mod failover;
 mod overhead;
+mod watches;
 
 use std::process::ExitCode;
 
@@ -19,7 +22,7 @@ use crate::common::markdown;
 /// Measures apilane in front of three real apiservers, and fails on a miss.
 #[derive(Parser)]
 struct Options {
-    #[arg(long, value_delimiter = ',', default_value = "overhead,failover")]
+    #[arg(long, value_delimiter = ',', default_value = "overhead,events,failover")]
     parts: Vec<Part>,
     /// How many watches fail over.
     #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
@@ -36,6 +39,8 @@ struct Options {
 enum Part {
     /// The time of a request, directly and through each mode.
     Overhead,
+    /// CPU per watch event, beside Envoy.
+    Events,
     /// The apiserver that serves every watch is killed.
     Failover,
 }
@@ -51,6 +56,9 @@ async fn main() -> ExitCode {
     let (mut text, mut checks) = (String::new(), Checks::default());
     if options.parts.contains(&Part::Overhead) {
         text += &overhead::measure(&cluster).await.expect("every request succeeds");
+    }
+    if options.parts.contains(&Part::Events) {
+        text += &events::measure(&cluster).await.expect("every event arrives");
     }
     // Last, since it leaves an apiserver dead.
     if options.parts.contains(&Part::Failover) {
