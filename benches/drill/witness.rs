@@ -65,19 +65,11 @@ pub async fn node_in_use(cluster: &Cluster) -> usize {
     wait::some("one apiserver has the informer's watch", wait::DEADLINE, async || {
         let mut serving = Vec::new();
         for node in NODES {
-            let metrics = cluster.client(APISERVERS[node]).get("/metrics").await.ok()?;
-            if metrics.text().lines().any(counts_the_informer) {
+            if cluster.watches(node, "podtemplates").await.ok()? > 0 {
                 serving.push(node);
             }
         }
         (serving.len() == 1).then(|| serving[0])
     })
     .await
-}
-
-fn counts_the_informer(metric: &str) -> bool {
-    let labels = [r#"resource="podtemplates""#, r#"scope="namespace""#, r#"verb="WATCH""#];
-    metric.starts_with("apiserver_longrunning_requests{")
-        && labels.iter().all(|label| metric.contains(label))
-        && !metric.ends_with(" 0")
 }

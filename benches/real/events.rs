@@ -1,12 +1,11 @@
-//! CPU per event from real apiservers. Several of them deliver in larger bursts than one does, which
-//! changes the cost more than the front does. So each front is measured both ways.
+//! CPU per event from real apiservers. The cost depends on how many of them share the watches, so
+//! each front is measured with one and with three.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use apilane_kit::Error;
 use apilane_kit::proxy::Proxy;
-use apilane_kit::real::{APISERVERS, Cluster};
+use apilane_kit::real::{APISERVERS, Cluster, NODES};
 use apilane_kit::wait;
 use tokio::time::sleep;
 
@@ -20,51 +19,72 @@ use crate::{api, config};
 
 const WATCHES: usize = 4000;
 const CHANGES: usize = 8;
+const REST: Duration = Duration::from_secs(1);
 const REPEATS: usize = 5;
 /// The best peer on this line of `cost`.
-const PEER: Front = Front::EnvoyL7;
+pub const PEER: Front = Front::EnvoyL7;
 
-/// Nothing if the peer is not installed.
+#[derive(Clone, Copy, Debug)]
+enum Sources {
+    One,
+    Three,
+}
+
+struct Run {
+    micros: f64,
+    /// The share of the watches that the busiest apiserver had.
+    busiest: f64,
+}
+
 pub async fn measure(cluster: &Cluster) -> Result<String, Error> {
-    if Front::installed(&[PEER]).is_empty() {
-        return Ok(String::new());
-    }
+    use Sources::{One, Three};
     let path = api::config_maps(&cluster.client(APISERVERS[0]), "changing").await?;
-    let set_ups = [(Front::ApilaneHttp, 1), (PEER, 1), (Front::ApilaneHttp, 3), (PEER, 3)];
-    let mut costs = set_ups.map(|_| Vec::new());
+    let set_ups =
+        [(Front::ApilaneHttp, One), (PEER, One), (Front::ApilaneHttp, Three), (PEER, Three)];
+    let mut runs = set_ups.map(|_| Vec::new());
     for repeat in 1..=REPEATS {
-        for ((front, sources), costs) in set_ups.into_iter().zip(&mut costs) {
-            let running = start(cluster, front, &APISERVERS[..sources]).await;
-            let cost = micros_per_event(cluster, &running, &path).await?;
-            eprintln!("events, {repeat} of {REPEATS}: {front} before {sources}: {cost:.1} µs");
-            costs.push(cost);
+        for ((front, sources), runs) in set_ups.into_iter().zip(&mut runs) {
+            let run = run(cluster, &start(cluster, front, sources).await, &path).await?;
+            eprintln!("events, {repeat} of {REPEATS}: {front}, {sources:?}: {:.1} µs", run.micros);
+            runs.push(run);
         }
     }
-    let [ours_on_one, theirs_on_one, ours_on_three, theirs_on_three] = &costs;
+    let [ours_on_one, theirs_on_one, ours_on_three, theirs_on_three] = &runs;
     let rows = [
         row("Both on one apiserver", ours_on_one, theirs_on_one),
         row("Both on three", ours_on_three, theirs_on_three),
-        row("apilane on one and the peer on three", ours_on_one, theirs_on_three),
+        row("Each as usual: apilane on one, the peer on three", ours_on_one, theirs_on_three),
     ];
-    Ok(table(&["CPU per watch event (µs)", "apilane-http", &PEER.to_string(), "Ratio"], &rows))
+    let header = [
+        "CPU per watch event (µs)",
+        "apilane-http",
+        &PEER.to_string(),
+        "Ratio",
+        "Watches on the busiest apiserver",
+    ];
+    Ok(table(&header, &rows))
 }
 
-async fn start(cluster: &Cluster, front: Front, backends: &[SocketAddr]) -> Running {
-    if front == PEER {
-        let three = [0, 1, 2].map(|index| backends[index % backends.len()]);
-        return front.start(&cluster.node_dir(0), three, &[]).await;
-    }
-    let spread = "discovery.endpoints = false\nlocal_backend = 'none'";
-    let proxy =
-        Proxy::start(front::apilane(), &(config::http(cluster, backends) + spread), &[]).await;
-    for &backend in backends {
+async fn start(cluster: &Cluster, front: Front, sources: Sources) -> Running {
+    let backends = match (front, sources) {
+        (Front::ApilaneHttp, Sources::Three) => return start_spreading(cluster).await,
+        (PEER, Sources::One) => [APISERVERS[0]; 3],
+        _ => APISERVERS,
+    };
+    front.start(&cluster.node_dir(0), backends, &[]).await
+}
+
+async fn start_spreading(cluster: &Cluster) -> Running {
+    let config = config::http(cluster, &APISERVERS) + "local_backend = 'none'";
+    let proxy = Proxy::start(front::apilane(), &config, &[]).await;
+    for backend in APISERVERS {
         proxy.wait_for_front_proxy(backend).await;
         proxy.wait_for_state(backend, "ready").await;
     }
     Running::Apilane(proxy)
 }
 
-async fn micros_per_event(cluster: &Cluster, front: &Running, path: &str) -> Result<f64, Error> {
+async fn run(cluster: &Cluster, front: &Running, path: &str) -> Result<Run, Error> {
     let (admin, watcher) = (cluster.client(APISERVERS[0]), cluster.client(front.address()));
     let serves = async || watcher.get(path).await.is_ok_and(|answer| answer.status.is_success());
     wait::until("the front serves", serves).await;
@@ -74,19 +94,31 @@ async fn micros_per_event(cluster: &Cluster, front: &Running, path: &str) -> Res
     let (mut watches, _) = deliver(watches, &admin, path, Instant::now()).await?;
 
     let meter = Meter::new(front.process().ok_or("the front is no process")?.id());
+    sleep(REST).await;
     let at_rest = meter.stopwatch();
-    sleep(Duration::from_secs(1)).await;
+    sleep(REST).await;
     let (resting_load, stopwatch) = (at_rest.read().load(), meter.stopwatch());
     for _ in 0..CHANGES {
         (watches, _) = deliver(watches, &admin, path, Instant::now()).await?;
     }
-    Ok(stopwatch.read().micros_beyond(resting_load) / (WATCHES * CHANGES) as f64)
+    let micros = stopwatch.read().micros_beyond(resting_load) / (WATCHES * CHANGES) as f64;
+    let mut busiest = 0.0_f64;
+    for node in NODES {
+        busiest = busiest.max(cluster.watches(node, "configmaps").await? as f64 / WATCHES as f64);
+    }
+    Ok(Run { micros, busiest })
 }
 
-fn row(label: &str, ours: &[f64], theirs: &[f64]) -> Vec<String> {
-    let ratios = Sample::from_iter(ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs));
-    let [ours, theirs] = [ours, theirs].map(|costs| Sample::from_iter(costs.iter().copied()));
+fn row(label: &str, ours: &[Run], theirs: &[Run]) -> Vec<String> {
+    let pairs = ours.iter().zip(theirs);
+    let ratios = Sample::from_iter(pairs.map(|(ours, theirs)| ours.micros / theirs.micros));
+    let busiest = [ours, theirs].map(|runs| {
+        let shares = Sample::from_iter(runs.iter().map(|run| run.busiest));
+        format!("{:.0}%", shares.median() * 100.0)
+    });
+    let [ours, theirs] =
+        [ours, theirs].map(|runs| Sample::from_iter(runs.iter().map(|run| run.micros)));
     let cell = |costs: &Sample| rounded(costs.median()) + &costs.range(rounded);
     let ratio = format!("{:.2}×{}", ours.median() / theirs.median(), ratios.range(rounded));
-    vec![label.to_owned(), cell(&ours), cell(&theirs), ratio]
+    vec![label.to_owned(), cell(&ours), cell(&theirs), ratio, busiest.join(", ")]
 }

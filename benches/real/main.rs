@@ -17,6 +17,7 @@ use apilane_kit::real::{self, Cluster};
 use clap::{Parser, ValueEnum, value_parser};
 
 use crate::common::checks::Checks;
+use crate::common::front::Front;
 use crate::common::markdown;
 
 /// Measures apilane in front of three real apiservers, and fails on a miss.
@@ -49,6 +50,10 @@ enum Part {
 async fn main() -> ExitCode {
     common::prepare().await;
     let options = Options::parse();
+    if options.parts.contains(&Part::Events) && Front::installed(&[events::PEER]).is_empty() {
+        eprintln!("`events` needs it: run benches/install, or name the other --parts");
+        return ExitCode::FAILURE;
+    }
     real::enter_private_network();
     eprintln!("starting etcd and three apiservers");
     let mut cluster = Cluster::start_with(Pki::like_kubeadm(), &[]).await;

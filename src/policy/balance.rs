@@ -111,6 +111,23 @@ impl Fleet {
         self.ids().any(|id| self.health(id).state == State::Suspect && self.admits(id, need))
     }
 
+    /// Whether a `tcp` connection is to be closed. Only one that was placed before the node's version
+    /// was known can be too new for its backend: one that connected before an upgrade is as old as
+    /// it was.
+    pub fn condemns(&self, id: BackendId, placed_blindly: bool) -> bool {
+        let need = &Need::of_connection();
+        self.standing(id).condemned && self.pressure_on(id, need) > Pressure::None
+            || placed_blindly && self.forbids(id, need)
+    }
+
+    /// Whether it runs no new request, and a new `tcp` connection would find a healthy backend.
+    pub fn has_closed_beside_another(&self, id: BackendId) -> bool {
+        self.health(id).has_closed()
+            && self
+                .pick(&Need::of_connection())
+                .is_some_and(|other| self.health(other).is_healthy())
+    }
+
     /// The time over which work spreads its leaving, so that the other backends do not get it all
     /// at once. Only a draining backend allows any.
     pub fn time_to_leave(&self, id: BackendId) -> Duration {

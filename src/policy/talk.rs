@@ -4,29 +4,37 @@ use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Talk {
-    began: Instant,
-    greeted: bool,
-    received: u16,
-    turn: Turn,
+    /// When the client ended its handshake; until then, when the backend began its own.
+    since: Instant,
+    stage: Stage,
+    /// Bytes since [`Self::afresh`], less the control frames.
+    asked: u16,
+    answered: u16,
+    /// The backend has sent more than refusals of the questions so far would take.
+    has_given_more: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Turn {
-    Quiet,
-    Asked,
-    Answered,
+enum Stage {
+    Handshake,
+    Greeting,
+    Open,
 }
 
 impl Talk {
-    pub fn new(began: Instant) -> Self {
-        Self { began, greeted: false, received: 0, turn: Turn::Quiet }
+    /// From the backend's answer to the TLS hello.
+    pub fn new(since: Instant) -> Self {
+        Self { since, stage: Stage::Handshake, asked: 0, answered: 0, has_given_more: false }
     }
 
     /// Whether the client now expects an answer.
-    pub fn client_sent(&mut self, length: usize) -> bool {
+    pub fn client_sent(&mut self, length: usize, now: impl FnOnce() -> Instant) -> bool {
+        if self.stage == Stage::Handshake {
+            (self.stage, self.since) = (Stage::Greeting, now());
+        }
         let asks = length > CONTROL_FRAME;
-        if asks && self.turn == Turn::Quiet {
-            self.turn = Turn::Asked;
+        if asks {
+            add(&mut self.asked, length);
         }
         asks
     }
@@ -34,38 +42,51 @@ impl Talk {
     /// Whether this shows that the backend's handlers run. Handshakes and control frames go on even
     /// when none can finish.
     pub fn backend_sent(&mut self, length: usize, now: impl FnOnce() -> Instant) -> bool {
-        self.greeted = self.greeted || now() - self.began > GREETING;
-        self.received = self.received.saturating_add(length.try_into().unwrap_or(u16::MAX));
-        let answers = length > 2 * CONTROL_FRAME;
-        if answers && self.turn == Turn::Asked {
-            self.turn = Turn::Answered;
+        if self.stage == Stage::Greeting && now() - self.since > GREETING {
+            self.stage = Stage::Open;
         }
-        answers && self.greeted
+        let answers = length > 2 * CONTROL_FRAME;
+        if answers {
+            add(&mut self.answered, length);
+            // One more, for a question that came just before the count began.
+            let refusals = 1 + usize::from(self.asked) / CONTROL_FRAME;
+            self.has_given_more |= usize::from(self.answered) > refusals * LARGEST_REFUSAL;
+        }
+        answers && self.stage == Stage::Open
     }
 
-    /// Whether its handshake may have only just ended.
+    pub fn has_ended_handshake(&self) -> bool {
+        self.stage != Stage::Handshake
+    }
+
+    /// Whether the backend may not have seen the end of its handshake yet, or only just.
     pub fn is_new(&self, now: Instant) -> bool {
-        now - self.began < LONGEST_HANDSHAKE
+        !self.has_ended_handshake() || now - self.since < HANDSHAKE_ARRIVES
     }
 
-    pub fn without_questions(self) -> Self {
-        Self { turn: Turn::Quiet, ..self }
+    pub fn afresh(self) -> Self {
+        Self { asked: 0, answered: 0, has_given_more: false, ..self }
     }
 
-    pub fn has_had_answer(&self) -> bool {
-        self.turn == Turn::Answered
+    /// Whether the client has made requests, and got no more than a refusal for each. The window
+    /// updates of a watch or a list pass for requests too, but those follow kilobytes of data.
+    pub fn is_being_refused(&self) -> bool {
+        (1..UPLOAD).contains(&self.asked) && self.answered > 0 && !self.has_given_more
     }
+}
 
-    /// The window updates of a download can pass for questions.
-    pub fn is_download(&self) -> bool {
-        self.received == u16::MAX
-    }
+fn add(count: &mut u16, length: usize) {
+    *count = count.saturating_add(length.try_into().unwrap_or(u16::MAX));
 }
 
 /// An HTTP/2 WINDOW_UPDATE or RST_STREAM in a TLS 1.3 record. Neither expects an answer.
 const CONTROL_FRAME: usize = 35;
+const LARGEST_REFUSAL: usize = 400;
+/// Its window updates can pass for refusals.
+const UPLOAD: u16 = 16 << 10;
 const GREETING: Duration = Duration::from_secs(1);
-const LONGEST_HANDSHAKE: Duration = Duration::from_secs(2);
+/// Covers a busy apiserver's delay in reading it, and ours in hearing of a closed port.
+const HANDSHAKE_ARRIVES: Duration = Duration::from_millis(500);
 
 #[cfg(test)]
 mod tests {
@@ -81,29 +102,47 @@ mod tests {
     fn neither_a_handshake_nor_a_pong_shows_that_handlers_run() {
         let began = Instant::now();
         let (mut talk, later) = (Talk::new(began), began + 2 * GREETING);
-        assert!(!talk.backend_sent(3000, || began));
+        assert!(!talk.backend_sent(3000, || later));
+        talk.client_sent(1500, || began);
+        assert!(!talk.backend_sent(1000, || began));
         assert!(!talk.backend_sent(PING, || later));
         assert!(talk.backend_sent(3000, || unreachable!("it has stopped reading the clock")));
     }
 
     #[test]
-    fn only_a_new_question_with_a_real_answer_counts() {
-        let began = Instant::now();
-        let after = |exchanges: &[(usize, usize)]| {
-            let mut talk = Talk::new(began);
-            talk.client_sent(1500);
-            talk = talk.without_questions();
+    fn it_is_new_until_just_after_its_handshake_however_slow_that_is() {
+        let mut talk = Talk::new(Instant::now());
+        let ended = talk.since + Duration::from_secs(4);
+        assert!(talk.is_new(ended));
+        talk.client_sent(1500, || ended);
+        talk.client_sent(REPEATED_GET, || unreachable!());
+        assert!(talk.is_new(ended + HANDSHAKE_ARRIVES / 2));
+        assert!(!talk.is_new(ended + HANDSHAKE_ARRIVES));
+    }
+
+    #[test]
+    fn only_requests_with_small_answers_look_refused() {
+        let now = Instant::now();
+        let is_refused = |exchanges: &[(usize, usize)]| {
+            let mut talk = Talk::new(now);
+            talk.backend_sent(3000, || now);
+            talk.client_sent(1500, || now);
+            talk = talk.afresh();
             for &(sent, received) in exchanges {
-                talk.client_sent(sent);
-                talk.backend_sent(received, || began);
+                talk.client_sent(sent, || now);
+                talk.backend_sent(received, || now);
             }
-            (talk.has_had_answer(), talk.is_download())
+            talk.is_being_refused()
         };
-        assert_eq!(after(&[(REPEATED_GET, REFUSAL); 100]), (true, false));
-        assert_eq!(after(&[(CONTROL_FRAME, 2000)]), (false, false), "a watch");
-        assert_eq!(after(&[(PING, PING)]), (false, false));
-        assert_eq!(after(&[(16 << 10, TWO_WINDOW_UPDATES); 9]), (false, false), "an upload");
-        assert_eq!(after(&[(TWO_WINDOW_UPDATES, 16 << 10); 4]), (true, true));
-        assert_eq!(after(&[(TWO_WINDOW_UPDATES, 1 << 20)]), (true, true));
+        assert!(is_refused(&[(REPEATED_GET, REFUSAL)]));
+        assert!(is_refused(&[(2000, REFUSAL)]));
+        assert!(is_refused(&[&[(0, REFUSAL)][..], &[(REPEATED_GET, REFUSAL); 100]].concat()));
+
+        assert!(!is_refused(&[(REPEATED_GET, 0)]), "no answer yet");
+        assert!(!is_refused(&[(PING, PING)]));
+        assert!(!is_refused(&[(0, 300), (0, 300), (TWO_WINDOW_UPDATES, 100)]), "a watch");
+        assert!(!is_refused(&[(TWO_WINDOW_UPDATES, 2500)]), "a watch or a list");
+        assert!(!is_refused(&[(TWO_WINDOW_UPDATES, 1 << 20); 9]), "a large list");
+        assert!(!is_refused(&[(16 << 10, 2 * TWO_WINDOW_UPDATES)]), "an upload");
     }
 }

@@ -1,4 +1,4 @@
-//! Accounts for a request: counts it, times it, and writes its line in the access log.
+//! Accounts for work: counts and times a request, and logs each request or `tcp` connection.
 
 use std::net::IpAddr;
 use std::time::Instant;

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use crate::net::relay::Side;
-use crate::policy::balance::Need;
-use crate::policy::fleet::{Fleet, Pressure};
+use crate::policy::fleet::Fleet;
 use crate::policy::ids::BackendId;
 use crate::policy::talk::Talk;
 use crate::upstream::cluster::Cluster;
@@ -18,8 +17,6 @@ use crate::upstream::usage::Work;
 pub struct Tenure {
     cluster: &'static Cluster,
     pub backend: BackendId,
-    /// Only then can the client be newer than we allowed for. One that connected before the local
-    /// apiserver was upgraded is as old as it was.
     placed_blindly: bool,
     talk: Cell<Talk>,
 }
@@ -33,7 +30,7 @@ impl Tenure {
     pub fn overhear(&self, side: Side, length: usize, work: &mut Work) {
         let mut talk = self.talk.get();
         match side {
-            Side::Client if talk.client_sent(length) => work.expect_answer(),
+            Side::Client if talk.client_sent(length, Instant::now) => work.expect_answer(),
             Side::Client => {}
             Side::Backend => work.heard(talk.backend_sent(length, Instant::now)),
         }
@@ -53,9 +50,7 @@ impl Tenure {
     }
 
     fn is_condemned(&self, fleet: &Fleet) -> bool {
-        let (id, need) = (self.backend, &Need::of_connection());
-        fleet.standing(id).condemned && fleet.pressure_on(id, need) > Pressure::None
-            || self.placed_blindly && fleet.forbids(id, need)
+        fleet.condemns(self.backend, self.placed_blindly)
     }
 
     async fn turn_to_leave(&self) {
@@ -67,20 +62,24 @@ impl Tenure {
     /// An apiserver that closes its port sends no GOAWAY on a connection that is still in its
     /// handshake, and answers every request there with a 503.
     fn came_late(&self, fleet: &Fleet) -> bool {
-        fleet.health(self.backend).has_closed() && self.talk.get().is_new(Instant::now())
+        fleet.has_closed_beside_another(self.backend) && self.talk.get().is_new(Instant::now())
     }
 
-    /// A client that did get a GOAWAY asks nothing more.
+    /// A client that did get a GOAWAY makes no more requests.
     async fn turned_away(&self) {
+        self.overheard(Talk::has_ended_handshake).await;
         sleep(GOAWAY_ARRIVES).await;
-        self.talk.update(Talk::without_questions);
-        poll_fn(|_| if self.talk.get().has_had_answer() { Poll::Ready(()) } else { Poll::Pending })
-            .await;
-        // client-go now waits for a second, so the cut finds nothing in flight.
+        self.talk.update(Talk::afresh);
+        self.overheard(Talk::is_being_refused).await;
+        // Time enough for a longer answer to show, and less than client-go waits after a 503.
         sleep(ANSWER_ARRIVES).await;
-        if self.talk.get().is_download() {
+        if !self.talk.get().is_being_refused() {
             pending().await
         }
+    }
+
+    async fn overheard(&self, test: fn(&Talk) -> bool) {
+        poll_fn(|_| if test(&self.talk.get()) { Poll::Ready(()) } else { Poll::Pending }).await;
     }
 }
 

@@ -52,7 +52,7 @@ impl Drop for Work {
     }
 }
 
-/// A connection that carries clients' traffic. While one lives, a refused dial cuts nothing.
+/// A connection that carries clients' traffic. While one lives, a refused dial means draining.
 pub struct Established {
     cluster: &'static Cluster,
     backend: BackendId,

@@ -150,7 +150,10 @@ async fn tcp_mode_closes_a_connection_that_came_too_late_for_the_goaway() {
     let (cluster, proxy, _) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
     let gate = Gate::before(proxy.address()).await;
     let client = cluster.client_of(gate.address);
-    let stop = gate.open_after(async { cluster.a.shut_down(Shutdown::ClosePort) });
+    let stop = gate.open_after(async {
+        cluster.a.shut_down(Shutdown::ClosePort);
+        proxy.wait_for_state(cluster.a.address(), "draining").await;
+    });
     assert_eq!(tokio::join!(get(&client, PODS), stop).0.status, 503);
 
     let is_served = async || client.get(PODS).await.is_ok_and(|answer| answer.status == 200);
@@ -159,31 +162,44 @@ async fn tcp_mode_closes_a_connection_that_came_too_late_for_the_goaway() {
 }
 
 #[tokio::test]
-async fn tcp_mode_lets_a_new_connection_finish_a_slow_write_and_a_long_list() {
-    let (cluster, proxy, reader) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
-    let (release, held) = oneshot::channel();
-    cluster.a.once("POST", Fault::Hold(held));
-    let writer = reader.reconnected();
-    let write = tokio::spawn(async move { create(&writer, "slow").await });
-    wait::until("the write arrives", async || !cluster.seen("POST").is_empty()).await;
+async fn tcp_mode_does_not_take_the_window_updates_of_a_new_connection_for_requests() {
+    let (cluster, proxy, client) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
     let (answer, source) = Answer::stream("application/json");
     cluster.a.once(PODS, Fault::Answer(answer));
-    let mut list = reader.protocol(Protocol::Http1).dial().await.unwrap();
-    list.write_all(format!("GET {PODS} HTTP/1.1\r\nhost: a\r\n\r\n").as_bytes()).await.unwrap();
-    list.read_u8().await.unwrap();
+    let mut watch = client.protocol(Protocol::Http1).dial().await.unwrap();
+    watch.write_all(format!("GET {PODS} HTTP/1.1\r\nhost: a\r\n\r\n").as_bytes()).await.unwrap();
+    watch.read_u8().await.unwrap();
 
     cluster.a.shut_down(Shutdown::ClosePort);
     proxy.wait_for_state(cluster.a.address(), "draining").await;
-    let mut chunk = vec![b' '; 32 << 10];
+    let mut event = vec![b' '; 2500];
     for _ in 0..10 {
-        source.send(chunk.clone().into()).await.unwrap();
-        list.read_exact(&mut chunk).await.unwrap();
+        source.send(event.clone().into()).await.unwrap();
+        assert_eq!(watch.read_exact(&mut event).await.ok(), Some(event.len()));
         // As long as the two window updates that Go would send.
-        list.write_all(&[b'\n'; 26]).await.unwrap();
+        watch.write_all(&[b'\n'; 26]).await.unwrap();
         sleep(Duration::from_millis(100)).await;
     }
-    release.send(()).unwrap();
-    assert_eq!(write.await.unwrap().status, 201);
+}
+
+#[tokio::test]
+async fn tcp_mode_keeps_a_late_connection_that_has_nowhere_to_go() {
+    let (cluster, proxy, _) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
+    let gate = Gate::before(proxy.address()).await;
+    let client = cluster.client_of(gate.address);
+    let stop = gate.open_after(async {
+        for (server, state) in
+            [(&cluster.b, "down"), (&cluster.c, "down"), (&cluster.a, "draining")]
+        {
+            server.shut_down(Shutdown::ClosePort);
+            proxy.wait_for_state(server.address(), state).await;
+        }
+    });
+    tokio::join!(get(&client, PODS), stop);
+    for _ in 0..4 {
+        sleep(Duration::from_millis(200)).await;
+        assert_eq!(get(&client, PODS).await.status, 503);
+    }
 }
 
 const PATIENT_DRAIN: Config = &[("failover.close_draining_after", "'1h'")];

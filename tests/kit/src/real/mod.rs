@@ -121,6 +121,18 @@ impl Cluster {
         Client::new(address, &self.pki).certificate(&self.admin)
     }
 
+    /// How many watches of `resource` within a namespace an apiserver serves, by its own account.
+    pub async fn watches(&self, node: usize, resource: &str) -> Result<u32, crate::Error> {
+        let metrics = self.client(APISERVERS[node]).get("/metrics").await?.success()?;
+        let labels =
+            [&format!(r#"resource="{resource}""#), r#"scope="namespace""#, r#"verb="WATCH""#];
+        let lines = metrics.text().lines().filter(|line| {
+            line.starts_with("apiserver_longrunning_requests{")
+                && labels.iter().all(|label| line.contains(label))
+        });
+        lines.map(|line| Ok(line.rsplit(' ').next().unwrap().parse::<u32>()?)).sum()
+    }
+
     /// Writes a kubeconfig for `user` at `server`, under a name that is new each time.
     pub fn kubeconfig(&self, server: SocketAddr, user: &Credential) -> PathBuf {
         let config = json!({
