@@ -73,7 +73,9 @@ impl Tenure {
         self.overheard(Talk::is_being_refused).await;
         // Time enough for a longer answer to show, and less than client-go waits after a 503.
         sleep(ANSWER_ARRIVES).await;
-        if !self.talk.get().is_being_refused() {
+        // Asked again, since by now the others may turn out to refuse dials as well.
+        let can_leave = self.cluster.fleet().has_closed_beside_another(self.backend);
+        if !(can_leave && self.talk.get().is_being_refused()) {
             pending().await
         }
     }

@@ -189,7 +189,7 @@ async fn tcp_mode_keeps_a_late_connection_that_has_nowhere_to_go() {
     let client = cluster.client_of(gate.address);
     let stop = gate.open_after(async {
         for (server, state) in
-            [(&cluster.b, "down"), (&cluster.c, "down"), (&cluster.a, "draining")]
+            [(&cluster.a, "draining"), (&cluster.b, "down"), (&cluster.c, "down")]
         {
             server.shut_down(Shutdown::ClosePort);
             proxy.wait_for_state(server.address(), state).await;
