@@ -1,8 +1,9 @@
 //! The latency that a front adds to a direct connection, at half load.
 //!
 //! Every front gets the same rate: half of what the slowest of them sustains with 64 requests at a
-//! time. Each runs alone, since one front's health checks would show in another's p99.
+//! time.
 
+use std::iter;
 use std::net::SocketAddr;
 
 use apilane_kit::Error;
@@ -10,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::requests::PARALLEL;
 use super::{Contest, must};
-use crate::common::client::User;
+use crate::common::client::{Connection, User};
 use crate::common::front::Front;
 use crate::common::pace::open_loop;
 use crate::common::payload::OBJECT;
@@ -20,27 +21,18 @@ use crate::line::Line;
 const CONNECTIONS: usize = 4;
 const BURST: usize = 200;
 const WARM_UP_SECONDS: f64 = 0.2;
+const TURNS: usize = 15;
+const TURN_SECONDS: f64 = 0.1;
 /// Holds several health checks of every front.
-const SECONDS: f64 = 2.0;
+const TAIL_SECONDS: f64 = 2.0;
 /// So that a hundred lie beyond the p99.
 const FEWEST_REQUESTS: usize = 10_000;
 
 pub async fn measure(contest: &mut Contest<'_>) {
     let rate = half_load(contest).await;
-    let user = &contest.rig.certificate;
-    let direct = must(Front::Direct, latencies(user, contest.rig.origin.backends[0], rate)).await;
     contest.results.record(Front::Direct, Line::HalfLoad, rate);
-    contest.results.record(Front::Direct, Line::MedianLatency, direct.median());
-    contest.results.record(Front::Direct, Line::TailLatency, direct.p99());
-    contest
-        .one_by_one(contest.rig, async |front, _| {
-            let fronted = latencies(user, front.address, rate).await?;
-            Ok(vec![
-                (Line::MedianLatency, fronted.median() - direct.median()),
-                (Line::TailLatency, fronted.p99() - direct.p99()),
-            ])
-        })
-        .await;
+    medians(contest, rate).await;
+    tails(contest, rate).await;
 }
 
 async fn half_load(contest: &mut Contest<'_>) -> f64 {
@@ -56,15 +48,66 @@ async fn half_load(contest: &mut Contest<'_>) -> f64 {
     *contest.half_load.insert(slowest / 2.0)
 }
 
-async fn latencies(user: &User, address: SocketAddr, rate: f64) -> Result<Sample, Error> {
-    let connections = user.connect_many(address, CONNECTIONS).await?;
-    let get = |index: usize| {
-        let connection = connections[index % CONNECTIONS].clone();
-        async move { connection.get(&OBJECT).await }
+/// The fronts and a direct connection take short turns, since the machine's speed drifts by more
+/// than the fronts differ.
+async fn medians(contest: &mut Contest<'_>, rate: f64) {
+    let rig = contest.rig;
+    let mounted = contest.mount_all().await;
+    let fronts = mounted.iter().map(|mounted| (mounted.front, mounted.address));
+    let mut runners = Vec::new();
+    for (front, address) in iter::once((Front::Direct, rig.origin.backends[0])).chain(fronts) {
+        runners.push((front, must(front, warm(&rig.certificate, address, rate)).await, Vec::new()));
+    }
+    let count = (rate * TURN_SECONDS) as usize;
+    for _ in 0..TURNS {
+        for (front, connections, turns) in &mut runners {
+            turns.push(must(*front, latencies(connections, rate, count)).await.median());
+        }
+    }
+    let medians =
+        runners.into_iter().map(|(front, _, turns)| (front, Sample::from_iter(turns).median()));
+    let medians = Vec::from_iter(medians);
+    let (_, direct) = medians[0];
+    contest.results.record(Front::Direct, Line::MedianLatency, direct);
+    for &(front, median) in &medians[1..] {
+        contest.results.record(front, Line::MedianLatency, median - direct);
+    }
+}
+
+/// Each front runs alone, since one's health checks would show in another's p99.
+async fn tails(contest: &mut Contest<'_>, rate: f64) {
+    let rig = contest.rig;
+    let count = FEWEST_REQUESTS.max((rate * TAIL_SECONDS) as usize);
+    let p99 = async |address| {
+        let connections = warm(&rig.certificate, address, rate).await?;
+        Ok(latencies(&connections, rate, count).await?.p99())
     };
+    let direct = must(Front::Direct, p99(rig.origin.backends[0])).await;
+    contest.results.record(Front::Direct, Line::TailLatency, direct);
+    contest
+        .one_by_one(rig, async |front, _| {
+            Ok(vec![(Line::TailLatency, p99(front.address).await? - direct)])
+        })
+        .await;
+}
+
+async fn warm(user: &User, address: SocketAddr, rate: f64) -> Result<Vec<Connection>, Error> {
+    let connections = user.connect_many(address, CONNECTIONS).await?;
     // A front with a connection for each request opens them now, not at the first hiccup.
-    let burst = JoinSet::from_iter((0..BURST).map(get)).join_all().await;
-    burst.into_iter().collect::<Result<(), _>>()?;
-    open_loop(rate, (rate * WARM_UP_SECONDS) as usize, get).await?;
-    open_loop(rate, FEWEST_REQUESTS.max((rate * SECONDS) as usize), get).await
+    let burst = JoinSet::from_iter((0..BURST).map(|index| get(&connections, index)));
+    burst.join_all().await.into_iter().collect::<Result<(), _>>()?;
+    latencies(&connections, rate, (rate * WARM_UP_SECONDS) as usize).await?;
+    Ok(connections)
+}
+
+async fn latencies(connections: &[Connection], rate: f64, count: usize) -> Result<Sample, Error> {
+    open_loop(rate, count, |index| get(connections, index)).await
+}
+
+fn get(
+    connections: &[Connection],
+    index: usize,
+) -> impl Future<Output = Result<(), Error>> + use<> {
+    let connection = connections[index % connections.len()].clone();
+    async move { connection.get(&OBJECT).await }
 }

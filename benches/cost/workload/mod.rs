@@ -79,6 +79,15 @@ impl<'a> Contest<'a> {
         }
     }
 
+    /// A new process of each front, for loads that they take in turns.
+    async fn mount_all(&self) -> Vec<Mounted> {
+        let mut mounted = Vec::new();
+        for &front in &self.fronts {
+            mounted.push(self.rig.mount(front).await);
+        }
+        mounted
+    }
+
     /// Has `measure` take each front alone. It gets a new process, so that no workload inherits
     /// the heap or the connections of another, and that front's resting load.
     async fn one_by_one(

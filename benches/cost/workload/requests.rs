@@ -38,10 +38,7 @@ pub struct Load {
 impl Load {
     pub async fn measure(&self, contest: &mut Contest<'_>) {
         let rig = contest.rig;
-        let mut fronts = Vec::new();
-        for &front in &contest.fronts {
-            fronts.push(rig.mount(front).await);
-        }
+        let fronts = contest.mount_all().await;
         for (credential, user) in
             [(Credential::Certificate, &rig.certificate), (Credential::Token, &rig.token)]
         {
