@@ -122,7 +122,7 @@ impl Fleet {
 
     /// Whether it runs no new request, and a new `tcp` connection would find a healthy backend.
     pub fn has_closed_beside_another(&self, id: BackendId) -> bool {
-        self.health(id).has_closed()
+        self.standing(id).closed
             && self
                 .pick(&Need::of_connection())
                 .is_some_and(|other| self.health(other).is_healthy())

@@ -74,6 +74,8 @@ pub struct Standing {
     pub pressure: Pressure,
     /// Its `tcp` connections are to be closed, which may fail writes that we cannot see.
     pub condemned: bool,
+    /// It is stopping, and runs no new request.
+    pub closed: bool,
     pub gone: bool,
     pub confirmed: bool,
     pub settled: bool,
@@ -388,6 +390,7 @@ impl Fleet {
             rank,
             pressure,
             condemned: health.is_gone() || shunned && condemned,
+            closed: health.has_closed(),
             gone: health.is_gone(),
             confirmed: health.readiness.confirmed,
             settled: health.is_settled(&self.settings, now),

@@ -133,7 +133,6 @@ impl Health {
         matches!(self.state, State::Down | State::Starting) && self.recovering_since.is_none()
     }
 
-    /// It is stopping, and runs no new request.
     pub fn has_closed(&self) -> bool {
         matches!(
             self.readiness.verdict,

@@ -10,6 +10,8 @@ pub struct Talk {
     /// Bytes since [`Self::afresh`], less the control frames.
     asked: u16,
     answered: u16,
+    /// Some of those came after a question.
+    has_answered: bool,
     /// The backend has sent more than refusals of the questions so far would take.
     has_given_more: bool,
 }
@@ -24,7 +26,8 @@ enum Stage {
 impl Talk {
     /// From the backend's answer to the TLS hello.
     pub fn new(since: Instant) -> Self {
-        Self { since, stage: Stage::Handshake, asked: 0, answered: 0, has_given_more: false }
+        let stage = Stage::Handshake;
+        Self { since, stage, asked: 0, answered: 0, has_answered: false, has_given_more: false }
     }
 
     /// Whether the client now expects an answer.
@@ -48,8 +51,9 @@ impl Talk {
         let answers = length > 2 * CONTROL_FRAME;
         if answers {
             add(&mut self.answered, length);
-            // One more, for a question that came just before the count began.
-            let refusals = 1 + usize::from(self.asked) / CONTROL_FRAME;
+            self.has_answered |= self.asked > 0;
+            // One read can hold many questions, and one may have come just before the count began.
+            let refusals = MOST_STREAMS.min(1 + usize::from(self.asked) / CONTROL_FRAME);
             self.has_given_more |= usize::from(self.answered) > refusals * LARGEST_REFUSAL;
         }
         answers && self.stage == Stage::Open
@@ -65,13 +69,13 @@ impl Talk {
     }
 
     pub fn afresh(self) -> Self {
-        Self { asked: 0, answered: 0, has_given_more: false, ..self }
+        Self { stage: self.stage, ..Self::new(self.since) }
     }
 
     /// Whether the client has made requests, and got no more than a refusal for each. The window
     /// updates of a watch or a list pass for requests too, but those follow kilobytes of data.
     pub fn is_being_refused(&self) -> bool {
-        (1..UPLOAD).contains(&self.asked) && self.answered > 0 && !self.has_given_more
+        self.asked < UPLOAD && self.has_answered && !self.has_given_more
     }
 }
 
@@ -82,6 +86,8 @@ fn add(count: &mut u16, length: usize) {
 /// An HTTP/2 WINDOW_UPDATE or RST_STREAM in a TLS 1.3 record. Neither expects an answer.
 const CONTROL_FRAME: usize = 35;
 const LARGEST_REFUSAL: usize = 400;
+/// On one connection to an apiserver. So many refusals still fit the count.
+const MOST_STREAMS: usize = 100;
 /// Its window updates can pass for refusals.
 const UPLOAD: u16 = 16 << 10;
 const GREETING: Duration = Duration::from_secs(1);
@@ -141,8 +147,12 @@ mod tests {
         assert!(!is_refused(&[(REPEATED_GET, 0)]), "no answer yet");
         assert!(!is_refused(&[(PING, PING)]));
         assert!(!is_refused(&[(0, 300), (0, 300), (TWO_WINDOW_UPDATES, 100)]), "a watch");
+        assert!(!is_refused(&[(0, 300), (TWO_WINDOW_UPDATES, 0)]), "an event is no answer");
         assert!(!is_refused(&[(TWO_WINDOW_UPDATES, 2500)]), "a watch or a list");
         assert!(!is_refused(&[(TWO_WINDOW_UPDATES, 1 << 20); 9]), "a large list");
         assert!(!is_refused(&[(16 << 10, 2 * TWO_WINDOW_UPDATES)]), "an upload");
+        for sent in (REPEATED_GET..20_000).step_by(97) {
+            assert!(!is_refused(&[(sent, 1 << 20)]), "a large answer to {sent} bytes");
+        }
     }
 }

@@ -62,21 +62,25 @@ impl Tenure {
     /// An apiserver that closes its port sends no GOAWAY on a connection that is still in its
     /// handshake, and answers every request there with a 503.
     fn came_late(&self, fleet: &Fleet) -> bool {
-        fleet.has_closed_beside_another(self.backend) && self.talk.get().is_new(Instant::now())
+        fleet.standing(self.backend).closed && self.talk.get().is_new(Instant::now())
     }
 
     /// A client that did get a GOAWAY makes no more requests.
     async fn turned_away(&self) {
         self.overheard(Talk::has_ended_handshake).await;
         sleep(GOAWAY_ARRIVES).await;
-        self.talk.update(Talk::afresh);
-        self.overheard(Talk::is_being_refused).await;
-        // Time enough for a longer answer to show, and less than client-go waits after a 503.
-        sleep(ANSWER_ARRIVES).await;
-        // Asked again, since by now the others may turn out to refuse dials as well.
-        let can_leave = self.cluster.fleet().has_closed_beside_another(self.backend);
-        if !(can_leave && self.talk.get().is_being_refused()) {
-            pending().await
+        loop {
+            self.talk.update(Talk::afresh);
+            self.overheard(Talk::is_being_refused).await;
+            // Time enough for a longer answer to show, and less than client-go waits after a 503.
+            sleep(ANSWER_ARRIVES).await;
+            if !self.talk.get().is_being_refused() {
+                return pending().await;
+            }
+            if self.cluster.fleet().has_closed_beside_another(self.backend) {
+                let backend = self.cluster.backend(self.backend).address.to_string();
+                return tracing::info!(backend, "cut a connection that seems to get only refusals");
+            }
         }
     }
 

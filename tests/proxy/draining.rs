@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use apilane_kit::client::Protocol;
+use apilane_kit::client::{Client, Protocol};
 use apilane_kit::gate::Gate;
 use apilane_kit::standin::{Answer, Fault, Shutdown};
 use apilane_kit::wait;
@@ -156,23 +156,33 @@ async fn tcp_mode_closes_a_connection_that_came_too_late_for_the_goaway() {
     });
     assert_eq!(tokio::join!(get(&client, PODS), stop).0.status, 503);
 
-    let is_served = async || client.get(PODS).await.is_ok_and(|answer| answer.status == 200);
-    wait::until("another backend answers", is_served).await;
+    wait::until("another backend answers", async || is_served(&client).await).await;
     assert_eq!(client.dials(), 2);
+    proxy.wait_for_log("only refusals").await;
 }
 
 #[tokio::test]
 async fn tcp_mode_does_not_take_the_window_updates_of_a_new_connection_for_requests() {
+    a_stream_outlives_the_closing_of_the_port(Duration::ZERO, 2500).await;
+}
+
+#[tokio::test]
+async fn tcp_mode_spares_an_older_connection_whose_answers_are_as_small_as_refusals() {
+    a_stream_outlives_the_closing_of_the_port(Duration::from_millis(600), 200).await;
+}
+
+async fn a_stream_outlives_the_closing_of_the_port(age: Duration, event_length: usize) {
     let (cluster, proxy, client) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
     let (answer, source) = Answer::stream("application/json");
     cluster.a.once(PODS, Fault::Answer(answer));
     let mut watch = client.protocol(Protocol::Http1).dial().await.unwrap();
     watch.write_all(format!("GET {PODS} HTTP/1.1\r\nhost: a\r\n\r\n").as_bytes()).await.unwrap();
     watch.read_u8().await.unwrap();
+    sleep(age).await;
 
     cluster.a.shut_down(Shutdown::ClosePort);
     proxy.wait_for_state(cluster.a.address(), "draining").await;
-    let mut event = vec![b' '; 2500];
+    let mut event = vec![b' '; event_length];
     for _ in 0..10 {
         source.send(event.clone().into()).await.unwrap();
         assert_eq!(watch.read_exact(&mut event).await.ok(), Some(event.len()));
@@ -183,8 +193,8 @@ async fn tcp_mode_does_not_take_the_window_updates_of_a_new_connection_for_reque
 }
 
 #[tokio::test]
-async fn tcp_mode_keeps_a_late_connection_that_has_nowhere_to_go() {
-    let (cluster, proxy, _) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
+async fn tcp_mode_keeps_a_late_connection_until_it_has_somewhere_to_go() {
+    let (mut cluster, proxy, _) = Cluster::behind(Mode::Tcp, PATIENT_DRAIN).await;
     let gate = Gate::before(proxy.address()).await;
     let client = cluster.client_of(gate.address);
     let stop = gate.open_after(async {
@@ -200,6 +210,13 @@ async fn tcp_mode_keeps_a_late_connection_that_has_nowhere_to_go() {
         sleep(Duration::from_millis(200)).await;
         assert_eq!(get(&client, PODS).await.status, 503);
     }
+
+    cluster.b.restart();
+    wait::until("it answers", async || is_served(&client).await).await;
+}
+
+async fn is_served(client: &Client) -> bool {
+    client.get(PODS).await.is_ok_and(|answer| answer.status == 200)
 }
 
 const PATIENT_DRAIN: Config = &[("failover.close_draining_after", "'1h'")];
