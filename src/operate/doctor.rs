@@ -23,6 +23,7 @@ pub struct Options {
     /// The config of a proxy that `install` did not set up
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The form of the report
     #[arg(long, short, value_enum, default_value_t)]
     output: Format,
 }

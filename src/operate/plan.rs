@@ -30,7 +30,7 @@ pub struct Choices {
     /// The node's sandbox (pause) image [default: as the container runtime has it]
     #[arg(long, value_name = "REF", value_parser = image_name)]
     sandbox_image: Option<String>,
-    /// [default: http on a control-plane node, tcp on a worker]
+    /// Whether TLS passes through (tcp) or ends here (http) [default: http on a control-plane node, tcp on a worker]
     #[arg(long)]
     mode: Option<Mode>,
     /// An apiserver that always stays a backend; repeatable [default: found]

@@ -22,6 +22,7 @@ pub struct Options {
     /// Show it again every second; in JSON, on one line each time
     #[arg(long, short)]
     watch: bool,
+    /// The form of the report
     #[arg(long, short, value_enum, default_value_t)]
     output: Format,
 }
