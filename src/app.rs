@@ -19,7 +19,6 @@ use crate::config::files::Snapshot;
 use crate::config::{Config, Flags};
 use crate::control::admin::Admin;
 use crate::control::discovery::Discovery;
-use crate::net::heap;
 use crate::proxy::Proxy;
 use crate::proxy::gateway::Gateway;
 use crate::status::{self, Restarts, Status, Time};
@@ -114,7 +113,8 @@ async fn serve(
     });
     essential(control::run(cluster, app.discovery));
     essential(admin.publish(|| app.status()));
-    essential(heap::keep_trimmed());
+    #[cfg(target_env = "gnu")]
+    essential(crate::net::heap::keep_trimmed());
     app.ports.open(&cluster.config(), bound);
     app.announce(&files);
 

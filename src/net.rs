@@ -2,6 +2,7 @@
 
 mod buffer;
 pub mod cork;
+#[cfg(target_env = "gnu")]
 pub mod heap;
 pub mod host;
 pub mod read_ahead;
