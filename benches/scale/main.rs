@@ -28,7 +28,7 @@ struct Options {
     #[arg(long, value_delimiter = ',', default_value = "watches,connections,lists")]
     jobs: Vec<Job>,
     /// Each figure is the least of this many, since noise only adds.
-    #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(1..))]
     repeats: u32,
     /// Writes the tables into docs/performance.md.
     #[arg(long, conflicts_with = "jobs")]
