@@ -10,10 +10,11 @@ pub struct Talk {
     /// Bytes since [`Self::afresh`], less the control frames.
     asked: u16,
     answered: u16,
-    /// Some of those came after a question.
-    has_answered: bool,
-    /// The backend has sent more than refusals of the questions so far would take.
-    has_given_more: bool,
+    /// The most questions that can have come since the last answer.
+    unanswered: u8,
+    /// The most that `answered` can be for: those that were unanswered then, and all since.
+    questions: u8,
+    answers: Answers,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,11 +24,19 @@ enum Stage {
     Open,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Answers {
+    /// Unless to an earlier question.
+    None,
+    CouldBeRefusals,
+    MoreThanRefusals,
+}
+
 impl Talk {
     /// From the backend's answer to the TLS hello.
     pub fn new(since: Instant) -> Self {
-        let stage = Stage::Handshake;
-        Self { since, stage, asked: 0, answered: 0, has_answered: false, has_given_more: false }
+        let (stage, answers) = (Stage::Handshake, Answers::None);
+        Self { since, stage, asked: 0, answered: 0, unanswered: 0, questions: 0, answers }
     }
 
     /// Whether the client now expects an answer.
@@ -38,6 +47,10 @@ impl Talk {
         let asks = length > CONTROL_FRAME;
         if asks {
             add(&mut self.asked, length);
+            // One read can hold many questions.
+            for count in [&mut self.unanswered, &mut self.questions] {
+                *count = MOST_STREAMS.min(usize::from(*count) + length / CONTROL_FRAME) as u8;
+            }
         }
         asks
     }
@@ -51,10 +64,12 @@ impl Talk {
         let answers = length > 2 * CONTROL_FRAME;
         if answers {
             add(&mut self.answered, length);
-            self.has_answered |= self.asked > 0;
-            // One read can hold many questions, and one may have come just before the count began.
-            let refusals = MOST_STREAMS.min(1 + usize::from(self.asked) / CONTROL_FRAME);
-            self.has_given_more |= usize::from(self.answered) > refusals * LARGEST_REFUSAL;
+            self.unanswered = 0;
+            if usize::from(self.answered) > usize::from(self.questions) * LARGEST_REFUSAL {
+                self.answers = Answers::MoreThanRefusals;
+            } else if self.asked > 0 && self.answers == Answers::None {
+                self.answers = Answers::CouldBeRefusals;
+            }
         }
         answers && self.stage == Stage::Open
     }
@@ -69,13 +84,13 @@ impl Talk {
     }
 
     pub fn afresh(self) -> Self {
-        Self { stage: self.stage, ..Self::new(self.since) }
+        Self { asked: 0, answered: 0, questions: self.unanswered, answers: Answers::None, ..self }
     }
 
     /// Whether the client has made requests, and got no more than a refusal for each. The window
-    /// updates of a watch or a list pass for requests too, but those follow kilobytes of data.
+    /// updates of a watch or a list pass for requests too, but those follow data that nothing asked for.
     pub fn is_being_refused(&self) -> bool {
-        self.asked < UPLOAD && self.has_answered && !self.has_given_more
+        self.asked < UPLOAD && self.answers == Answers::CouldBeRefusals
     }
 }
 
@@ -128,31 +143,46 @@ mod tests {
 
     #[test]
     fn only_requests_with_small_answers_look_refused() {
-        let now = Instant::now();
-        let is_refused = |exchanges: &[(usize, usize)]| {
-            let mut talk = Talk::new(now);
-            talk.backend_sent(3000, || now);
-            talk.client_sent(1500, || now);
-            talk = talk.afresh();
-            for &(sent, received) in exchanges {
-                talk.client_sent(sent, || now);
-                talk.backend_sent(received, || now);
-            }
-            talk.is_being_refused()
-        };
+        let is_refused = |exchanges: &Exchanges| is_refused_after(&[], exchanges);
         assert!(is_refused(&[(REPEATED_GET, REFUSAL)]));
         assert!(is_refused(&[(2000, REFUSAL)]));
-        assert!(is_refused(&[&[(0, REFUSAL)][..], &[(REPEATED_GET, REFUSAL); 100]].concat()));
+        assert!(is_refused(&[(REPEATED_GET, REFUSAL); 100]));
 
         assert!(!is_refused(&[(REPEATED_GET, 0)]), "no answer yet");
         assert!(!is_refused(&[(PING, PING)]));
-        assert!(!is_refused(&[(0, 300), (0, 300), (TWO_WINDOW_UPDATES, 100)]), "a watch");
-        assert!(!is_refused(&[(0, 300), (TWO_WINDOW_UPDATES, 0)]), "an event is no answer");
+        assert!(!is_refused(&[(0, 100), (TWO_WINDOW_UPDATES, 100)]), "a watch");
         assert!(!is_refused(&[(TWO_WINDOW_UPDATES, 2500)]), "a watch or a list");
         assert!(!is_refused(&[(TWO_WINDOW_UPDATES, 1 << 20); 9]), "a large list");
         assert!(!is_refused(&[(16 << 10, 2 * TWO_WINDOW_UPDATES)]), "an upload");
         for sent in (REPEATED_GET..20_000).step_by(97) {
             assert!(!is_refused(&[(sent, 1 << 20)]), "a large answer to {sent} bytes");
         }
+    }
+
+    #[test]
+    fn answers_to_earlier_questions_prove_nothing_either_way() {
+        for count in 1..MOST_STREAMS {
+            let earlier = vec![(REPEATED_GET, 0); count];
+            let mut exchanges = vec![(0, REFUSAL); count];
+            assert!(!is_refused_after(&earlier, &exchanges), "{count} slow answers");
+            exchanges.push((REPEATED_GET, REFUSAL));
+            assert!(is_refused_after(&earlier, &exchanges), "{count} slow refusals, and another");
+        }
+    }
+
+    /// The bytes that the client sent, then those that it got.
+    type Exchanges = [(usize, usize)];
+
+    fn is_refused_after(earlier: &Exchanges, exchanges: &Exchanges) -> bool {
+        let now = Instant::now();
+        let overhear = |mut talk: Talk, exchanges: &Exchanges| {
+            for &(sent, received) in exchanges {
+                talk.client_sent(sent, || now);
+                talk.backend_sent(received, || now);
+            }
+            talk
+        };
+        let greeted = overhear(Talk::new(now), &[(0, 3000), (1500, 200)]);
+        overhear(overhear(greeted, earlier).afresh(), exchanges).is_being_refused()
     }
 }
