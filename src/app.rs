@@ -69,6 +69,8 @@ pub fn run(options: Options) -> Result<ExitCode, Error> {
     if options.supervise && !options.worker {
         return Ok(supervisor::run()?);
     }
+    #[cfg(target_env = "gnu")]
+    crate::net::heap::configure();
     let (link, handover) = options.worker.then(Link::open).transpose()?.unzip();
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
     let served = runtime.block_on(serve(options, link.map(leak), handover.unwrap_or_default()));

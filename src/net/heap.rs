@@ -5,13 +5,19 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
-use libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD};
+use libc::{M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD};
 use tokio::time::sleep;
 
-pub async fn keep_trimmed() {
+/// To be called before a second thread starts.
+pub fn configure() {
+    // A trim shrinks only the first thread's arena. The others allocate too seldom to contend for it.
+    mallopt(M_ARENA_MAX, 1);
     mallopt(M_TRIM_THRESHOLD, SLACK);
     // glibc no longer adapts this one once the other is set. Its own rule is half.
     mallopt(M_MMAP_THRESHOLD, SLACK / 2);
+}
+
+pub async fn keep_trimmed() {
     loop {
         sleep(INTERVAL).await;
         malloc_trim(0);
