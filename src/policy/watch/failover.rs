@@ -35,7 +35,8 @@ enum Step {
     /// No backend takes any work.
     Outage,
     Queued {
-        since: Instant,
+        /// Since when the wait has not counted towards the time limit.
+        excused_since: Option<Instant>,
     },
     HasTurn,
     Opening(WatchOptions),
@@ -106,9 +107,8 @@ impl Failover {
             Step::Paused { until: now }
         };
         self.step = match (self.step, news) {
-            (Step::Queued { since }, CandidateNews::Turn) => {
-                // Thousands of watches that ended in the queue would all come back at once.
-                self.deadline += now - since;
+            (Step::Queued { excused_since }, CandidateNews::Turn) => {
+                self.deadline += now - excused_since.unwrap_or(now);
                 Step::HasTurn
             }
             (_, CandidateNews::Unauthenticated) => Step::Failed(EndCause::Unauthenticated),
@@ -135,7 +135,7 @@ impl Failover {
             Step::Opening(_) if now < self.deadline => return wait(Some(self.deadline)),
             Step::Opening(_) => Err(EndCause::Busy),
             Step::Failed(cause) => Err(cause),
-            Step::Queued { .. } => return wait(None),
+            Step::Queued { excused_since } => self.wait_for_turn(situation, excused_since),
             Step::Paused { until } if now < until => return wait(Some(until)),
             Step::Paused { .. } if eviction == Some(EvictionLevel::Avoid) => return wait(None),
             Step::Staying if eviction.is_some_and(|eviction| eviction < EvictionLevel::End) => {
@@ -162,6 +162,24 @@ impl Failover {
             (Err(cause), _) => return Outcome::Failed(cause),
         }
         Outcome::Continue(Action::Cancel)
+    }
+
+    /// Watches that end in the queue all come back at once, so only those end whose caches stand
+    /// still. The apiserver's priority levels then put a leader's ahead of the crowd's.
+    fn wait_for_turn(
+        &mut self,
+        situation: &Situation<'_>,
+        excused_since: Option<Instant>,
+    ) -> Result<Action, EndCause> {
+        let Situation { fleet, backend, eviction, is_informer, now, .. } = *situation;
+        let is_excused = !is_informer || eviction.is_some() && fleet.drains_gracefully(backend);
+        self.deadline += now - excused_since.unwrap_or(now);
+        self.step = Step::Queued { excused_since: is_excused.then_some(now) };
+        match is_excused {
+            true => Ok(Action::Wait(None)),
+            false if now < self.deadline => Ok(Action::Wait(Some(self.deadline))),
+            false => Err(EndCause::Busy),
+        }
     }
 
     fn search(
@@ -204,7 +222,7 @@ impl Failover {
         (self.step, action) = match self.step {
             _ if now >= self.deadline => return Err(EndCause::Busy),
             Step::HasTurn => (Step::Opening(options), Action::Open { options, excluded }),
-            _ => (Step::Queued { since: now }, Action::Queue),
+            _ => (Step::Queued { excused_since: None }, Action::Queue),
         };
         Ok(action)
     }

@@ -235,6 +235,33 @@ fn only_an_informer_is_ended_while_its_stream_is_open() {
 }
 
 #[test]
+fn only_an_informer_whose_cache_stands_still_is_ended_while_it_waits_for_its_turn() {
+    let lasts = |story: &mut Story| {
+        let began = story.now;
+        loop {
+            match story.poll() {
+                Action::Wait(until) => story.now = until?,
+                Action::End { .. } => return Some((story.now - began).as_millis()),
+                action => assert_eq!(action, Action::Queue),
+            }
+        }
+    };
+    for (query, when_sick) in [(INFORMER, Some(1850)), (PLAIN, None)] {
+        let mut story = Story::new(query);
+        story.fleet.observe(story.ids[0], Observation::SaidStarting, story.now);
+        assert_eq!(lasts(&mut story), when_sick, "{query}");
+
+        let mut story = Story::new(query);
+        story.fleet.traffic(story.ids[0]).connections.add(1);
+        story.fleet.observe(story.ids[0], Observation::SaidStopping, story.now);
+        assert_eq!(lasts(&mut story), None, "{query}");
+        story.now = story.after(30);
+        story.watch.on_end(false, story.now);
+        assert_eq!(lasts(&mut story), when_sick, "{query}");
+    }
+}
+
+#[test]
 fn a_refresh_applies_only_to_the_cursor_that_it_started_from() {
     for (is_overtaken, expected) in [(false, 20), (true, 7)] {
         let (mut story, mut refresh) = (Story::new(PLAIN), Refresh::new(version(15)));
