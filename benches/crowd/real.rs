@@ -25,7 +25,7 @@ const SETTLING: Duration = Duration::from_secs(10);
 const GRACE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_secs(10);
 /// After the last restart, so that the watches' way back is counted too.
-const RETURN_TIME: Duration = Duration::from_secs(150);
+const RETURN_TIME: Duration = Duration::from_secs(300);
 
 /// What one front's run gave.
 struct Figures {
