@@ -89,12 +89,17 @@ pub async fn canary(cluster: &'static Cluster, id: BackendId) {
     };
     // A backend that only waits for etcd must not pass for a silent one.
     let signs_of_life = async {
-        let mut client = ApiClient::new(cluster, id, Purpose::Own);
         loop {
             read_is_late.notified().await;
-            client.adopt_config();
-            if Box::pin(runs_handlers(&mut client)).await {
-                cluster.fleet().traffic(id).heard.set();
+            let mut client = ApiClient::new(cluster, id, Purpose::Own);
+            loop {
+                client.adopt_config();
+                if Box::pin(runs_handlers(&mut client)).await {
+                    cluster.fleet().traffic(id).heard.set();
+                }
+                if timeout(SIGN_OF_LIFE_IDLE, read_is_late.notified()).await.is_err() {
+                    break;
+                }
             }
         }
     };
@@ -151,4 +156,6 @@ const LIVENESS_PATH: &str = "/livez?exclude=etcd";
 /// connection, and a starved apiserver can least afford another handshake.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(6);
 const LATE_READ: Duration = Duration::from_millis(250);
+/// That connection is seldom needed, so it is kept only until the trouble is well over.
+const SIGN_OF_LIFE_IDLE: Duration = Duration::from_secs(60);
 const VERSION_RETRY: Duration = Duration::from_secs(30);

@@ -63,6 +63,21 @@ fn a_backend_that_waits_for_etcd_is_not_taken_for_a_silent_one() {
     });
 }
 
+#[test]
+fn the_connection_that_showed_a_backend_to_be_alive_is_not_kept_for_ever() {
+    paused(async {
+        let (cluster, proxy, _) = Cluster::behind(Mode::Http, &[]).await;
+        cluster.a.script(|seen| (seen.head.uri.path() != "/livez").then_some(Fault::Hang));
+        sleep(LONG).await;
+        cluster.a.clear_script();
+        proxy.wait_for_state(cluster.a.address(), "ready").await;
+        sleep(Duration::from_secs(30)).await;
+        let soon_after = cluster.a.connections();
+        sleep(Duration::from_secs(40)).await;
+        assert_eq!(cluster.a.connections(), soon_after - 1);
+    });
+}
+
 async fn stalls_by_turns_fail_no_write_and_add_no_handshake(mode: Mode) {
     let (cluster, proxy, client) = Cluster::behind(mode, &[]).await;
     let mut watch = cluster.watch(&client).await;
