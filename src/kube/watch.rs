@@ -31,7 +31,7 @@ impl WatchOptions {
             Start::After(version) => Some(version),
         };
         let mut query = query::filtered(original, |key| match key {
-            "resourceVersion" | "resourceVersionMatch" | "sendInitialEvents" => from.is_none(),
+            key if is_about_start(key) => from.is_none(),
             "timeoutSeconds" | BOOKMARKS => false,
             _ => true,
         });
@@ -42,6 +42,11 @@ impl WatchOptions {
         }
         query + BOOKMARKS + if self.bookmarks { "=true" } else { "=false" }
     }
+}
+
+/// Whether a parameter says where in a resource's history a stream begins.
+pub fn is_about_start(key: &str) -> bool {
+    matches!(key, "resourceVersion" | "resourceVersionMatch" | "sendInitialEvents")
 }
 
 /// Whether the client is an informer, which recovers from any end of its watch. Others, such as

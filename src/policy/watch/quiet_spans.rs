@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::Watch;
 use crate::kube::query;
-use crate::kube::watch::BOOKMARKS;
+use crate::kube::watch::{BOOKMARKS, is_about_start};
 
 /// What the watches that lately ended on one connection have proven.
 #[derive(Debug, Default)]
@@ -68,9 +68,7 @@ impl QuietSpans {
 
 fn objects(uri: &Uri) -> Objects {
     let selectors = query::filtered(uri.query().unwrap_or_default(), |key| {
-        let is_start =
-            matches!(key, "resourceVersion" | "resourceVersionMatch" | "sendInitialEvents");
-        !is_start && !matches!(key, "timeout" | "timeoutSeconds" | BOOKMARKS)
+        !is_about_start(key) && !matches!(key, "timeout" | "timeoutSeconds" | BOOKMARKS)
     });
     let digest = digest(&SHA256, format!("{}?{selectors}", uri.path()).as_bytes());
     digest.as_ref().try_into().expect("SHA-256 gives 32 bytes")
