@@ -2,13 +2,22 @@
 
 use std::num::NonZeroU64;
 
-use proptest::test_runner::{Config, RngSeed};
+use proptest::prelude::ProptestConfig;
+use proptest::test_runner::RngSeed;
 use serde_json::json;
 
+use crate::config::{Config, Flags};
 use crate::kube::event::{Event, Format};
 
-pub fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(6445), failure_persistence: None, ..Config::default() }
+pub fn seeded() -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(6445);
+    ProptestConfig { rng_seed, failure_persistence: None, ..ProptestConfig::default() }
+}
+
+pub fn config(text: &str) -> Config {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    Config::load(&Flags::with_config(file.path())).unwrap()
 }
 
 pub fn version(revision: u64) -> NonZeroU64 {

@@ -107,15 +107,13 @@ const MAX_LOCAL_CHECKS: usize = 64;
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{Config, Flags};
     use crate::leak::leak;
     use crate::net::network::Network;
+    use crate::testing::config;
 
     #[tokio::test(start_paused = true)]
     async fn too_few_descriptors_limit_connections_but_not_also_handshakes() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "backends = ['a']\nlimits.connections = 100").unwrap();
-        let config = Config::load(&Flags::with_config(file.path())).unwrap();
+        let config = config("backends = ['a']\nlimits.connections = 100");
         let (cluster, port) = (Cluster::new(config, Network::Host), leak(InterceptedPort::new(1)));
         for (limit, expected) in [(30, 30), (100, 50)] {
             let sources = (1..=100).map(|host| ([10, 244, 1, host], 40000).into());

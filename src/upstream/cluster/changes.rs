@@ -113,16 +113,14 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::config::{Config, Flags};
     use crate::kube::readyz::Readyz;
     use crate::net::network::Network;
     use crate::policy::discovered::Membership;
     use crate::policy::fleet::balance::Constraints;
+    use crate::testing::config;
 
     fn two_ready_backends() -> (Cluster, Vec<BackendId>) {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "backends = ['a', 'b']\nlocal_backend = 'none'").unwrap();
-        let config = Config::load(&Flags::with_config(file.path())).unwrap();
+        let config = config("backends = ['a', 'b']\nlocal_backend = 'none'");
         let wanted =
             Vec::from_iter(config.backends.iter().map(|it| (it.clone(), Membership::Configured)));
         let main = Cluster::new(config, Network::Host);
