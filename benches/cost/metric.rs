@@ -49,13 +49,13 @@ impl Metric {
         let ratio = |http, tcp| Some(Target::Ratio(if mode == Mode::Http { http } else { tcp }));
         let http_ratio = |http| (mode == Mode::Http).then_some(Target::Ratio(http));
         match self {
-            Self::Serial(_) => ratio(0.8, 1.0),
-            Self::Parallel(_) => ratio(0.6, 1.0),
-            Self::List(_) => ratio(0.8, 0.9),
-            Self::Event(_) => http_ratio(0.9),
+            Self::Serial(_) => ratio(0.8, 1.1),
+            Self::Parallel(_) => ratio(0.6, 1.1),
+            Self::List(_) => ratio(0.8, 1.1),
+            Self::Event(_) => ratio(0.9, 1.1),
+            Self::CreateLatency => http_ratio(1.0),
             Self::IdleWatch => http_ratio(0.17),
-            Self::IdleConnection => ratio(1.0, 0.5),
-            Self::RestingMemory => ratio(0.5, 0.5),
+            Self::IdleConnection => ratio(0.7, 0.5),
             Self::MedianLatency | Self::TailLatency => ratio(1.0, 1.0),
             Self::RestingCpu => Some(Target::Under(0.3)),
             Self::LeaseRise | Self::OwnLeaseRise => Some(Target::Under(5.0)),

@@ -10,7 +10,7 @@ use apilane_kit::wait;
 use tokio::time::sleep;
 
 use crate::common::front::{self, Front, RunningFront};
-use crate::common::markdown::{rounded, table};
+use crate::common::markdown::{rounded, table, verdict};
 use crate::common::meter::Meter;
 use crate::common::sample::Sample;
 use crate::common::watches::WATCHES_PER_CONNECTION;
@@ -21,6 +21,7 @@ const WATCHES: usize = 4000;
 const CHANGES: usize = 8;
 const REST: Duration = Duration::from_secs(1);
 const REPEATS: usize = 5;
+const TARGET: f64 = 0.9;
 /// The best peer on this metric of `cost`.
 pub const PEER: Front = Front::EnvoyL7;
 
@@ -65,6 +66,7 @@ pub async fn measure(cluster: &Cluster) -> Result<String, Error> {
         "apilane-http",
         &PEER.to_string(),
         "Ratio",
+        "Target",
         "Watches on the busiest apiserver",
     ];
     Ok(table(&header, &rows))
@@ -124,6 +126,8 @@ fn row(label: &str, ours: &[Run], theirs: &[Run]) -> Vec<String> {
     let [ours, theirs] =
         [ours, theirs].map(|runs| Sample::from_iter(runs.iter().map(|run| run.micros)));
     let cell = |costs: &Sample| rounded(costs.median()) + &costs.range(rounded);
-    let ratio = format!("{:.2}×{}", ours.median() / theirs.median(), ratios.range(rounded));
-    vec![label.to_owned(), cell(&ours), cell(&theirs), ratio, busiest.join(", ")]
+    let ratio = ours.median() / theirs.median();
+    let target = format!("{TARGET}×: {}", verdict(ratio <= TARGET));
+    let ratio = format!("{ratio:.2}×{}", ratios.range(rounded));
+    vec![label.to_owned(), cell(&ours), cell(&theirs), ratio, target, busiest.join(", ")]
 }
