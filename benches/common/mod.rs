@@ -10,6 +10,7 @@ pub mod event_source;
 pub mod front;
 pub mod markdown;
 pub mod meter;
+pub mod node;
 pub mod open_loop;
 pub mod origin;
 pub mod payload;

@@ -1,7 +1,7 @@
 //! The crowd on the origin, behind each front in turn.
 
 use std::ffi::OsStr;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -21,6 +21,7 @@ use crate::common::client::{Connection, User};
 use crate::common::front::{self, Front, Mode, Role, RunningFront};
 use crate::common::markdown::{rounded, table, verdict};
 use crate::common::meter::Meter;
+use crate::common::node::NODE;
 use crate::common::open_loop::open_loop_over;
 use crate::common::origin::{Origin, Threads};
 use crate::common::payload::{LEASE, OBJECT};
@@ -29,9 +30,7 @@ use crate::link::{Link, Shared};
 use crate::mix::{self, Member};
 use crate::threads;
 
-/// apilane intercepts no loopback address.
-const LOCAL_BACKEND: SocketAddr =
-    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1)), 6443);
+const LOCAL_BACKEND: SocketAddr = SocketAddr::new(IpAddr::V4(NODE), 6443);
 /// Long enough for any front to have given back what it needed only for the start.
 const SETTLING: Duration = Duration::from_secs(11);
 const SERIAL_CONNECTIONS: usize = 250;
@@ -85,10 +84,7 @@ pub struct Testbed {
 
 impl Testbed {
     pub fn start(size: usize) -> Self {
-        Namespace::current().run(&format!(
-            "ip address add {} dev lo; ip route add local 10.128.0.0/16 dev lo",
-            LOCAL_BACKEND.ip()
-        ));
+        Namespace::current().run("ip route add local 10.128.0.0/16 dev lo");
         let pki = Pki::like_kubeadm();
         let users = Member::all(size).zip(1..).map(|(member, number): (_, u16)| {
             let user = match member {

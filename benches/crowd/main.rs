@@ -64,7 +64,7 @@ enum Part {
 async fn main() {
     common::prepare().await;
     let options = Options::parse();
-    apilane_kit::real::enter_empty_network();
+    common::node::enter_network();
     let (fronts, steady) =
         (Front::installed(&options.fronts), Duration::from_secs(options.seconds));
     let mut text = String::new();

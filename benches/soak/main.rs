@@ -52,7 +52,7 @@ struct Options {
 async fn main() -> ExitCode {
     common::prepare().await;
     let options = Options::parse();
-    apilane_kit::real::enter_empty_network();
+    common::node::enter_network();
     let mut soak = Soak {
         testbed: Testbed::start(options.threads).await,
         stats: Arc::default(),

@@ -5,7 +5,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use apilane_kit::client::Client;
-use apilane_kit::namespace::Namespace;
 use apilane_kit::pki::Pki;
 use apilane_kit::proxy::Proxy;
 use apilane_kit::standin::{StandIn, Store};
@@ -15,13 +14,11 @@ use tokio::time::sleep;
 
 use crate::common::front;
 use crate::common::meter::Meter;
+use crate::common::node::NODE;
 
 /// Between looks at apilane. Looking more often would be most of the load.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// apilane intercepts no loopback address.
-const NODE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 
 /// How a client reaches apilane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +47,6 @@ pub struct Testbed {
 impl Testbed {
     pub async fn start(threads: usize) -> Self {
         let (pki, store) = (Pki::generate(), Store::default());
-        Namespace::current().run(&format!("ip address add {NODE} dev lo"));
         let servers = [NODE, Ipv4Addr::LOCALHOST, Ipv4Addr::LOCALHOST]
             .map(|address| StandIn::start_at(address.into(), &pki, &store));
         let config = config(&pki, &servers, None, threads);
