@@ -1,7 +1,6 @@
 //! Accounts for one request: in the metrics, the table of callers, an incident and the access log.
 
 use std::cell::Cell;
-use std::rc::Rc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue, StatusCode, header};
@@ -61,7 +60,7 @@ impl RequestLog {
         status: StatusCode,
         headers: &HeaderMap,
         backend: Option<BackendId>,
-    ) -> Rc<Usage> {
+    ) -> Usage {
         self.backend.set(backend);
         if let Some(line) = &mut self.line {
             line.on_answer(headers);
@@ -83,7 +82,7 @@ impl RequestLog {
         self.finish(Some(status));
     }
 
-    fn finish(&mut self, status: Option<StatusCode>) -> Rc<Usage> {
+    fn finish(&mut self, status: Option<StatusCode>) -> Usage {
         let (proxy, tokens) = (self.http_proxy.shared, self.http_proxy.tokens.borrow());
         self.is_answered = status.is_some();
         if self.is_answered {

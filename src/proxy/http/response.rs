@@ -1,6 +1,5 @@
 //! The two ways in which a request ends: with an error of ours, or with a backend's answer.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -47,12 +46,7 @@ pub fn refuse(
 }
 
 /// Passes an answer on as it is.
-pub async fn relay(
-    client: &Client,
-    answer: UpstreamResponse,
-    responder: Responder,
-    usage: Rc<Usage>,
-) {
+pub async fn relay(client: &Client, answer: UpstreamResponse, responder: Responder, usage: Usage) {
     let UpstreamResponse { head, body, mut guard } = answer;
     if body.rest.is_none() {
         usage.count_bytes(body.buffered.len());

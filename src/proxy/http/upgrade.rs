@@ -1,7 +1,5 @@
 //! An upgraded connection: exec, attach, port-forward or a watch, over WebSocket or SPDY alike.
 
-use std::rc::Rc;
-
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 
@@ -26,7 +24,7 @@ pub async fn serve(
     answer: UpstreamResponse,
     responder: Responder,
     downstream: Option<OnUpgrade>,
-    usage: Rc<Usage>,
+    usage: Usage,
 ) {
     let UpstreamResponse { mut head, mut guard, .. } = answer;
     let Some((downstream, upstream)) = downstream.zip(head.extensions.remove::<OnUpgrade>()) else {
