@@ -114,6 +114,23 @@ fn a_watch_leaves_a_silent_backend_with_no_request_to_reveal_it() {
 }
 
 #[test]
+fn a_watch_leaves_a_connection_that_alone_has_fallen_silent() {
+    paused(async {
+        let (cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+        let mut watch = cluster.watch(&client).await;
+        sleep(LONG).await;
+        cluster.a.once("watch=true", Fault::HangConnection);
+        let both = async {
+            let mut second = cluster.watch(&client).await;
+            cluster.expect_alive(&mut watch).await;
+            second.expect(cluster.store.revision()).await;
+        };
+        wait::within("both watches work", Duration::from_secs(5), both).await;
+        assert_eq!(proxy.metric("apilane_backend_ejections_total", &[]).await, 0.0);
+    });
+}
+
+#[test]
 fn tcp_mode_cuts_an_idle_watch_on_a_silent_backend() {
     paused(async {
         let (cluster, _proxy, client) = Cluster::behind(Mode::Tcp, &[]).await;

@@ -65,6 +65,8 @@ pub enum Fault {
     Hold(oneshot::Receiver<()>),
     /// Never answers.
     Hang,
+    /// The whole HTTP/2 connection falls silent, as when a firewall forgets it.
+    HangConnection,
     /// RST_STREAM with REFUSED_STREAM, and runs nothing.
     Refuse,
     /// GOAWAY with a last id below the request's, and runs nothing.

@@ -57,6 +57,7 @@ enum Outcome {
         go_away: bool,
     },
     Reset(Reason),
+    HangConnection,
     /// With a GOAWAY first, whose last id is this many streams before the request's.
     Close {
         streams_back: Option<u32>,
@@ -66,6 +67,7 @@ enum Outcome {
 /// What an HTTP/2 stream asks of its connection.
 enum Command {
     GoAway,
+    Hang,
     Close { last_id: Option<u32> },
 }
 
@@ -90,6 +92,7 @@ impl Connection {
                 return Outcome::Close { streams_back: Some(1) };
             }
             Some(Fault::Hang) => pending().await,
+            Some(Fault::HangConnection) => return Outcome::HangConnection,
             Some(Fault::Hold(release)) => {
                 // It is past the shutdown filter already.
                 let _ = release.await;
@@ -173,6 +176,7 @@ impl Connection {
             };
             match command {
                 Command::GoAway => http2.graceful_shutdown(),
+                Command::Hang => pending().await,
                 Command::Close { last_id } => break last_id,
             }
             awaits_goaway = false;
@@ -210,6 +214,10 @@ impl Connection {
                 send_http2(answer, respond).await?;
             }
             Outcome::Reset(reason) => respond.send_reset(reason),
+            Outcome::HangConnection => {
+                commands.send(Command::Hang)?;
+                commands.closed().await;
+            }
             Outcome::Close { streams_back } => {
                 let id = respond.stream_id().as_u32();
                 commands.send(Command::Close {
