@@ -54,6 +54,8 @@ struct Row {
     usage: Usage,
     /// Its requests when room was last made.
     earlier_requests: u64,
+    /// How many rows were made before it.
+    number: u64,
 }
 
 impl Callers {
@@ -67,7 +69,8 @@ impl Callers {
             self.make_room();
         }
         let [user, user_agent] = names.map(|name| self.keep_name(name));
-        let row = Row { user, user_agent, usage: self.new_usage(), earlier_requests: 0 };
+        let number = self.evicted + self.rows.len() as u64;
+        let row = Row { user, user_agent, usage: self.new_usage(), earlier_requests: 0, number };
         self.rows.entry(key).or_insert(row).usage.clone()
     }
 
@@ -100,15 +103,20 @@ impl Callers {
         self.newest.insert(next.filter(|it| it.index < ROWS_IN_BLOCK).unwrap_or_default()).clone()
     }
 
-    /// Drops the quietest quarter at once, so that a flood of new names costs little for each.
+    /// Drops the quietest quarter at once, so that a flood of new names costs little for each. Of
+    /// equally quiet rows the oldest go, which frees whole blocks.
     fn make_room(&mut self) {
         let activity = |(&key, row): (&u64, &mut Row)| {
             let counts = row.usage.counts();
             let (requests, watches) = (counts.requests.get(), counts.watches.get());
-            (requests - std::mem::replace(&mut row.earlier_requests, requests) + watches, key)
+            (
+                requests - std::mem::replace(&mut row.earlier_requests, requests) + watches,
+                row.number,
+                key,
+            )
         };
         let mut ranked = Vec::from_iter(self.rows.iter_mut().map(activity));
-        for (_, key) in &*ranked.select_nth_unstable(MAX_ROWS / 4).0 {
+        for (.., key) in &*ranked.select_nth_unstable(MAX_ROWS / 4).0 {
             self.rows.remove(key);
             self.evicted += 1;
         }
@@ -153,6 +161,8 @@ const NAME_BLOCK: usize = 2048;
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
 
     #[test]
@@ -184,6 +194,8 @@ mod tests {
         assert_eq!((find("watcher").watches, find("busy").lists), (2, 64));
         assert_eq!(find("anonymous").user_agent.len(), MAX_NAME);
         assert!(top.callers.len() <= MAX_ROWS);
+        let blocks = callers.rows.values().map(|row| Rc::as_ptr(&row.usage.block));
+        assert!(HashSet::<_>::from_iter(blocks).len() <= MAX_ROWS / ROWS_IN_BLOCK + 4);
         assert_eq!(top.evicted as usize + top.callers.len(), 4 * MAX_ROWS + 2);
     }
 }
