@@ -1,7 +1,7 @@
 //! The parts of the config that one key or table of the file settles alone.
 
 use std::net::IpAddr;
-use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -41,7 +41,23 @@ pub struct Intercept {
     pub publish: bool,
     /// The size of the cluster. Only `install` reads it, for the pod's requests.
     #[serde(rename = "nodes")]
-    pub _nodes: Option<NonZeroU32>,
+    pub _nodes: Option<NodeCount>,
+}
+
+/// A plausible size of a cluster. A slip of a digit would make the pod ask for more than a node has.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct NodeCount;
+
+impl TryFrom<toml::Value> for NodeCount {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        match value.as_integer() {
+            Some(1..=20_000) => Ok(Self),
+            _ => Err("write a whole number from 1 to 20000, without quotes"),
+        }
+    }
 }
 
 /// The config's `[limits]` table.

@@ -66,8 +66,13 @@ async fn the_pods_requests_follow_the_size_of_the_cluster() {
         let pod = node.run(&["manifest", flag]).await;
         assert!(pod.contains(requests), "{pod}");
     }
-    node.write(CONFIG, &config.replace("[intercept]", "[intercept]\nnodes = '5k'"));
-    node.fail(&["manifest"], "write a whole number from 1 up").await;
+    for wrong in ["'5k'", "0", "50000"] {
+        node.write(
+            CONFIG,
+            &config.replace("[intercept]", &format!("[intercept]\nnodes = {wrong}")),
+        );
+        node.fail(&["manifest"], "write a whole number from 1 to 20000").await;
+    }
 }
 
 #[tokio::test]
