@@ -240,9 +240,11 @@ impl Fleet {
         self.epoch
     }
 
-    /// The same, unless no backend is healthy.
+    /// The same, unless every backend is away or fails its checks. One that is only suspect counts,
+    /// since the rush after a crash can make all of them so.
     pub fn serving_epoch(&self) -> Option<u32> {
-        self.ids().any(|id| self.health(id).is_healthy()).then_some(self.epoch)
+        let serves = |health: &Health| health.is_healthy() || health.state == State::Suspect;
+        self.ids().any(|id| serves(self.health(id))).then_some(self.epoch)
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
