@@ -86,6 +86,8 @@ pub struct RoutingState {
     pub close_connections: bool,
     /// An operator has drained it, and a backend that is not drained is ready.
     pub drained: bool,
+    /// Its work is to leave, although it still serves that work well.
+    pub drains_gracefully: bool,
     /// It is stopping, and runs no new request.
     pub closed: bool,
     pub gone: bool,
@@ -459,6 +461,8 @@ impl Fleet {
             eviction,
             keeps_work: keeps_work && !drained,
             drained,
+            drains_gracefully: health.is_only_draining()
+                || health.is_drained && health.is_healthy(),
             close_connections: health.is_gone() || avoided && close_connections,
             closed: health.has_closed(),
             gone: health.is_gone(),

@@ -156,14 +156,9 @@ impl Fleet {
     /// The time over which work spreads its leaving, so that the other backends do not get it all
     /// at once. Only a backend that still serves well allows any.
     pub fn drain_delay(&self, id: BackendId) -> Duration {
-        let active = if self.drains_gracefully(id) { self.traffic(id).active.get() } else { 0 };
+        let active =
+            if self.routing(id).drains_gracefully { self.traffic(id).active.get() } else { 0 };
         (Duration::from_millis(2) * active).min(Duration::from_secs(1))
-    }
-
-    /// Whether its work is to leave although it still serves that work well.
-    pub fn drains_gracefully(&self, id: BackendId) -> bool {
-        let health = self.health(id);
-        health.state == State::Draining || health.is_drained && health.is_healthy()
     }
 
     /// How long a `tcp` connection to a drained backend must have been silent to be closed. Nothing

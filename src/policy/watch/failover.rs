@@ -172,7 +172,8 @@ impl Failover {
         excused_since: Option<Instant>,
     ) -> Result<Action, EndCause> {
         let Situation { fleet, backend, eviction, is_informer, now, .. } = *situation;
-        let is_excused = !is_informer || eviction.is_some() && fleet.drains_gracefully(backend);
+        let is_excused =
+            !is_informer || eviction.is_some() && fleet.routing(backend).drains_gracefully;
         self.deadline += now - excused_since.unwrap_or(now);
         self.step = Step::Queued { excused_since: is_excused.then_some(now) };
         match is_excused {

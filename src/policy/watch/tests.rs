@@ -5,7 +5,7 @@ use http::StatusCode;
 use super::refresh::{Reason, Refresh, Step};
 use super::*;
 use crate::kube::readyz::Readyz;
-use crate::policy::fleet::Observation;
+use crate::policy::fleet::{Observation, TICK};
 use crate::policy::settings::Settings;
 use crate::testing::version;
 
@@ -251,13 +251,27 @@ fn only_an_informer_whose_cache_stands_still_is_ended_while_it_waits_for_its_tur
         story.fleet.observe(story.ids[0], Observation::SaidStarting, story.now);
         assert_eq!(lasts(&mut story), when_sick, "{query}");
 
-        let mut story = Story::new(query);
-        story.fleet.traffic(story.ids[0]).connections.add(1);
-        story.fleet.observe(story.ids[0], Observation::SaidStopping, story.now);
-        assert_eq!(lasts(&mut story), None, "{query}");
-        story.now = story.after(30);
-        story.watch.on_end(false, story.now);
-        assert_eq!(lasts(&mut story), when_sick, "{query}");
+        for loses_etcd in [false, true] {
+            let mut story = Story::new(query);
+            let fails = |story: &mut Story, checks: &[&str]| {
+                let answer = Readyz::Fail(checks.iter().map(|&check| check.to_owned()).collect());
+                story.fleet.observe(story.ids[0], Observation::Probed(Some(answer)), story.now);
+                for &id in &story.ids[1..] {
+                    story.fleet.observe(id, Observation::Probed(Some(Readyz::Pass)), story.now);
+                }
+            };
+            fails(&mut story, &["shutdown"]);
+            assert_eq!(lasts(&mut story), None, "{query}");
+            for _ in 0..100 {
+                story.now += TICK;
+                fails(&mut story, &["shutdown"]);
+            }
+            match loses_etcd {
+                true => fails(&mut story, &["etcd", "shutdown"]),
+                false => story.watch.on_end(false, story.now),
+            }
+            assert_eq!(lasts(&mut story), when_sick, "{query}");
+        }
     }
 }
 
