@@ -37,6 +37,8 @@ enum Step {
     Queued {
         /// Since when the wait has not counted towards the time limit.
         excused_since: Option<Instant>,
+        /// How long before the deadline it gives up.
+        margin: Duration,
     },
     HasTurn,
     Opening(WatchOptions),
@@ -107,7 +109,7 @@ impl Failover {
             Step::Paused { until: now }
         };
         self.step = match (self.step, news) {
-            (Step::Queued { excused_since }, CandidateNews::Turn) => {
+            (Step::Queued { excused_since, .. }, CandidateNews::Turn) => {
                 self.deadline += now - excused_since.unwrap_or(now);
                 Step::HasTurn
             }
@@ -135,7 +137,9 @@ impl Failover {
             Step::Opening(_) if now < self.deadline => return wait(Some(self.deadline)),
             Step::Opening(_) => Err(EndCause::Busy),
             Step::Failed(cause) => Err(cause),
-            Step::Queued { excused_since } => self.wait_for_turn(situation, excused_since),
+            Step::Queued { excused_since, margin } => {
+                return self.wait_for_turn(situation, excused_since, margin);
+            }
             Step::Paused { until } if now < until => return wait(Some(until)),
             Step::Paused { .. } if eviction == Some(EvictionLevel::Avoid) => return wait(None),
             Step::Staying if eviction.is_some_and(|eviction| eviction < EvictionLevel::End) => {
@@ -170,16 +174,18 @@ impl Failover {
         &mut self,
         situation: &Situation<'_>,
         excused_since: Option<Instant>,
-    ) -> Result<Action, EndCause> {
+        margin: Duration,
+    ) -> Outcome {
         let Situation { fleet, backend, eviction, is_informer, now, .. } = *situation;
         let is_excused =
             !is_informer || eviction.is_some() && fleet.routing(backend).drains_gracefully;
         self.deadline += now - excused_since.unwrap_or(now);
-        self.step = Step::Queued { excused_since: is_excused.then_some(now) };
+        self.step = Step::Queued { excused_since: is_excused.then_some(now), margin };
+        let until = self.deadline - margin;
         match is_excused {
-            true => Ok(Action::Wait(None)),
-            false if now < self.deadline => Ok(Action::Wait(Some(self.deadline))),
-            false => Err(EndCause::Busy),
+            true => Outcome::Continue(Action::Wait(None)),
+            false if now < until => Outcome::Continue(Action::Wait(Some(until))),
+            false => Outcome::Failed(EndCause::Busy),
         }
     }
 
@@ -223,7 +229,12 @@ impl Failover {
         (self.step, action) = match self.step {
             _ if now >= self.deadline => return Err(EndCause::Busy),
             Step::HasTurn => (Step::Opening(options), Action::Open { options, excluded }),
-            _ => (Step::Queued { excused_since: None }, Action::Queue),
+            _ => {
+                // A last try that begins later than that still gets its chance.
+                let is_early = now + QUEUE_MARGIN < self.deadline;
+                let margin = if is_early { QUEUE_MARGIN } else { Duration::ZERO };
+                (Step::Queued { excused_since: None, margin }, Action::Queue)
+            }
         };
         Ok(action)
     }
@@ -231,6 +242,8 @@ impl Failover {
 
 /// With the probation, this stays within the 2 s for which an informer's cache may stand still.
 const INFORMER_TIME_LIMIT: Duration = Duration::from_millis(1850);
+/// Ending thousands of watches takes time too, the more so since their clients come straight back.
+const QUEUE_MARGIN: Duration = Duration::from_millis(500);
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 const PROBATION: Duration = Duration::from_millis(100);
 /// The time between two rounds of asking the backends.

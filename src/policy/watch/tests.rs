@@ -246,7 +246,7 @@ fn only_an_informer_whose_cache_stands_still_is_ended_while_it_waits_for_its_tur
             }
         }
     };
-    for (query, when_sick) in [(INFORMER, Some(1850)), (PLAIN, None)] {
+    for (query, when_sick) in [(INFORMER, Some(1350)), (PLAIN, None)] {
         let mut story = Story::new(query);
         story.fleet.observe(story.ids[0], Observation::SaidStarting, story.now);
         assert_eq!(lasts(&mut story), when_sick, "{query}");
