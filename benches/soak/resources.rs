@@ -15,6 +15,8 @@ pub const KEPT_DESCRIPTORS: f64 = 3.0 + 4.0;
 
 /// A vanished client is noticed within 60 s, and the connection that served it closes 45 s later.
 const SETTLING_LIMIT: Duration = Duration::from_secs(150);
+/// apilane returns free memory to the system every 10 s.
+const UNTIL_TRIMMED: Duration = Duration::from_secs(11);
 const SAMPLES_AT_REST: usize = 20;
 
 /// A snapshot of apilane's descriptors, tasks and resident memory.
@@ -48,16 +50,18 @@ impl Resources {
 
     /// Once descriptors and tasks are back near `start`, or should long have been.
     pub async fn settled(testbed: &Testbed, start: Self) -> Self {
-        let (deadline, mut were_back) = (Instant::now() + SETTLING_LIMIT, false);
+        let mut deadline = Instant::now() + SETTLING_LIMIT;
         loop {
             let now = Self::at_rest(testbed).await;
             eprintln!("{:<19} {now}", "settling");
-            // One more look after they are, since memory goes back to the system a little later.
-            if were_back || Instant::now() > deadline {
+            if Instant::now() > deadline {
                 return now;
             }
-            were_back = now.descriptors <= start.descriptors + KEPT_DESCRIPTORS
-                && now.tasks <= start.tasks + KEPT_TASKS;
+            if now.descriptors <= start.descriptors + KEPT_DESCRIPTORS
+                && now.tasks <= start.tasks + KEPT_TASKS
+            {
+                deadline = deadline.min(Instant::now() + UNTIL_TRIMMED);
+            }
         }
     }
 
