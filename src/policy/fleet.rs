@@ -86,8 +86,6 @@ pub struct RoutingState {
     pub close_connections: bool,
     /// An operator has drained it, and a backend that is not drained is ready.
     pub drained: bool,
-    /// Its work is to leave, although it still serves that work well.
-    pub drains_gracefully: bool,
     /// It is stopping, and runs no new request.
     pub closed: bool,
     pub gone: bool,
@@ -235,6 +233,12 @@ impl Fleet {
     pub fn is_silent(&self, id: BackendId) -> bool {
         let Traffic { heard, served, .. } = self.traffic(id);
         self.health(id).hang.is_silent(TICK, self.now) && !heard.is_set() && !served.is_set()
+    }
+
+    /// Whether it has been silent for longer than a busy apiserver is, or has been given up.
+    pub fn has_hung(&self, id: BackendId) -> bool {
+        self.routing(id).gone
+            || self.is_silent(id) && self.health(id).hang.is_silent(MOVE_AFTER, self.now)
     }
 
     /// Rises whenever a backend that has started anew becomes healthy.
@@ -461,8 +465,6 @@ impl Fleet {
             eviction,
             keeps_work: keeps_work && !drained,
             drained,
-            drains_gracefully: health.is_only_draining()
-                || health.is_drained && health.is_healthy(),
             close_connections: health.is_gone() || avoided && close_connections,
             closed: health.has_closed(),
             gone: health.is_gone(),

@@ -153,16 +153,6 @@ impl Health {
         matches!(self.rank(), Some(Rank::Unverified | Rank::Degraded))
     }
 
-    /// Whether it is stopping or has been removed, and shows no other fault.
-    pub fn is_only_draining(&self) -> bool {
-        let is_reachable =
-            self.has_closed() || !matches!(self.readiness.verdict, Verdict::Unreachable(_));
-        self.state == State::Draining
-            && is_reachable
-            && !self.hang.lagging
-            && self.failing_checks().iter().all(|check| check == "shutdown")
-    }
-
     /// Nothing that is established on it can be trusted or expected to finish.
     pub fn is_gone(&self) -> bool {
         matches!(self.state, State::Down | State::Starting) && self.recovering_since.is_none()

@@ -156,9 +156,13 @@ impl Fleet {
     /// The time over which work spreads its leaving, so that the other backends do not get it all
     /// at once. Only a backend that still serves well allows any.
     pub fn drain_delay(&self, id: BackendId) -> Duration {
-        let active =
-            if self.routing(id).drains_gracefully { self.traffic(id).active.get() } else { 0 };
-        (Duration::from_millis(2) * active).min(Duration::from_secs(1))
+        let health = self.health(id);
+        match health.state == State::Draining || health.is_drained && health.is_healthy() {
+            true => {
+                (Duration::from_millis(2) * health.traffic.active.get()).min(Duration::from_secs(1))
+            }
+            false => Duration::ZERO,
+        }
     }
 
     /// How long a `tcp` connection to a drained backend must have been silent to be closed. Nothing

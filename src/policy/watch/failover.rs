@@ -35,12 +35,11 @@ enum Step {
     /// No backend takes any work.
     Outage,
     Queued {
-        /// Since when the wait has not counted towards the time limit.
-        excused_since: Option<Instant>,
-        /// How long before the deadline it gives up.
-        margin: Duration,
+        since: Instant,
     },
-    HasTurn,
+    HasTurn {
+        waited: Duration,
+    },
     Opening(WatchOptions),
     /// A cursor that is too old gets a 200 first, and the 410 as an event just after.
     Probation {
@@ -70,6 +69,14 @@ pub enum Outcome {
     Continue(Action),
     Accepted(BackendId, WatchOptions),
     Failed(EndCause),
+}
+
+impl Situation<'_> {
+    /// Only a hang makes the wait count. Watches that end in the queue all come back at once, which
+    /// makes the other backends lag. If lagging or a restart ended them too, that would feed itself.
+    fn cannot_wait_for_turn(&self) -> bool {
+        self.is_informer && self.eviction.is_some() && self.fleet.has_hung(self.backend)
+    }
 }
 
 impl Failover {
@@ -109,10 +116,7 @@ impl Failover {
             Step::Paused { until: now }
         };
         self.step = match (self.step, news) {
-            (Step::Queued { excused_since, .. }, CandidateNews::Turn) => {
-                self.deadline += now - excused_since.unwrap_or(now);
-                Step::HasTurn
-            }
+            (Step::Queued { since }, CandidateNews::Turn) => Step::HasTurn { waited: now - since },
             (_, CandidateNews::Unauthenticated) => Step::Failed(EndCause::Unauthenticated),
             (_, CandidateNews::Declined(backend, status)) => decline(backend, status.as_u16()),
             (Step::Opening(options), CandidateNews::Opened(backend)) => {
@@ -137,8 +141,15 @@ impl Failover {
             Step::Opening(_) if now < self.deadline => return wait(Some(self.deadline)),
             Step::Opening(_) => Err(EndCause::Busy),
             Step::Failed(cause) => Err(cause),
-            Step::Queued { excused_since, margin } => {
-                return self.wait_for_turn(situation, excused_since, margin);
+            Step::Queued { since } => {
+                // A last try that begins within the margin still gets its chance.
+                let early = self.deadline - QUEUE_MARGIN;
+                let until = if since < early { early } else { self.deadline };
+                return match () {
+                    () if situation.is_informer && now < until => wait(Some(until)),
+                    () if situation.cannot_wait_for_turn() => Outcome::Failed(EndCause::Busy),
+                    () => wait(None),
+                };
             }
             Step::Paused { until } if now < until => return wait(Some(until)),
             Step::Paused { .. } if eviction == Some(EvictionLevel::Avoid) => return wait(None),
@@ -153,7 +164,11 @@ impl Failover {
                 self.deadline = now + self.time_limit;
                 self.search(situation, *refused)
             }
-            Step::Paused { .. } | Step::HasTurn => self.search(situation, *refused),
+            Step::HasTurn { waited } if !situation.cannot_wait_for_turn() => {
+                self.deadline += waited;
+                self.search(situation, *refused)
+            }
+            Step::Paused { .. } | Step::HasTurn { .. } => self.search(situation, *refused),
         };
         match (searched, eviction) {
             (Ok(action), _) => return Outcome::Continue(action),
@@ -166,27 +181,6 @@ impl Failover {
             (Err(cause), _) => return Outcome::Failed(cause),
         }
         Outcome::Continue(Action::Cancel)
-    }
-
-    /// Watches that end in the queue all come back at once, so only those end whose caches stand
-    /// still. The apiserver's priority levels then put a leader's ahead of the crowd's.
-    fn wait_for_turn(
-        &mut self,
-        situation: &Situation<'_>,
-        excused_since: Option<Instant>,
-        margin: Duration,
-    ) -> Outcome {
-        let Situation { fleet, backend, eviction, is_informer, now, .. } = *situation;
-        let is_excused =
-            !is_informer || eviction.is_some() && fleet.routing(backend).drains_gracefully;
-        self.deadline += now - excused_since.unwrap_or(now);
-        self.step = Step::Queued { excused_since: is_excused.then_some(now), margin };
-        let until = self.deadline - margin;
-        match is_excused {
-            true => Outcome::Continue(Action::Wait(None)),
-            false if now < until => Outcome::Continue(Action::Wait(Some(until))),
-            false => Outcome::Failed(EndCause::Busy),
-        }
     }
 
     fn search(
@@ -228,13 +222,8 @@ impl Failover {
         let action;
         (self.step, action) = match self.step {
             _ if now >= self.deadline => return Err(EndCause::Busy),
-            Step::HasTurn => (Step::Opening(options), Action::Open { options, excluded }),
-            _ => {
-                // A last try that begins later than that still gets its chance.
-                let is_early = now + QUEUE_MARGIN < self.deadline;
-                let margin = if is_early { QUEUE_MARGIN } else { Duration::ZERO };
-                (Step::Queued { excused_since: None, margin }, Action::Queue)
-            }
+            Step::HasTurn { .. } => (Step::Opening(options), Action::Open { options, excluded }),
+            _ => (Step::Queued { since: now }, Action::Queue),
         };
         Ok(action)
     }

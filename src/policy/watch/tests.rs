@@ -5,7 +5,8 @@ use http::StatusCode;
 use super::refresh::{Reason, Refresh, Step};
 use super::*;
 use crate::kube::readyz::Readyz;
-use crate::policy::fleet::{Observation, TICK};
+use crate::policy::fleet::Observation;
+use crate::policy::health::Unreachable;
 use crate::policy::settings::Settings;
 use crate::testing::version;
 
@@ -235,7 +236,7 @@ fn only_an_informer_is_ended_while_its_stream_is_open() {
 }
 
 #[test]
-fn only_an_informer_whose_cache_stands_still_is_ended_while_it_waits_for_its_turn() {
+fn only_an_informer_on_a_hung_backend_is_ended_while_it_waits_for_its_turn() {
     let lasts = |story: &mut Story| {
         let began = story.now;
         loop {
@@ -246,32 +247,17 @@ fn only_an_informer_whose_cache_stands_still_is_ended_while_it_waits_for_its_tur
             }
         }
     };
-    for (query, when_sick) in [(INFORMER, Some(1350)), (PLAIN, None)] {
+    for (query, when_hung) in [(INFORMER, Some(1350)), (PLAIN, None)] {
         let mut story = Story::new(query);
-        story.fleet.observe(story.ids[0], Observation::SaidStarting, story.now);
-        assert_eq!(lasts(&mut story), when_sick, "{query}");
+        story.fleet.observe(story.ids[0], Observation::Unreachable(Unreachable::Silent), story.now);
+        assert_eq!(lasts(&mut story), when_hung, "{query}");
 
-        for loses_etcd in [false, true] {
-            let mut story = Story::new(query);
-            let fails = |story: &mut Story, checks: &[&str]| {
-                let answer = Readyz::Fail(checks.iter().map(|&check| check.to_owned()).collect());
-                story.fleet.observe(story.ids[0], Observation::Probed(Some(answer)), story.now);
-                for &id in &story.ids[1..] {
-                    story.fleet.observe(id, Observation::Probed(Some(Readyz::Pass)), story.now);
-                }
-            };
-            fails(&mut story, &["shutdown"]);
-            assert_eq!(lasts(&mut story), None, "{query}");
-            for _ in 0..100 {
-                story.now += TICK;
-                fails(&mut story, &["shutdown"]);
-            }
-            match loses_etcd {
-                true => fails(&mut story, &["etcd", "shutdown"]),
-                false => story.watch.on_end(false, story.now),
-            }
-            assert_eq!(lasts(&mut story), when_sick, "{query}");
-        }
+        let mut story = Story::new(query);
+        story.fleet.observe(story.ids[0], Observation::SaidStopping, story.now);
+        assert_eq!(lasts(&mut story), None, "{query}");
+        story.watch.on_end(false, story.now);
+        story.fleet.observe(story.ids[0], Observation::SaidStarting, story.now);
+        assert_eq!(lasts(&mut story), None, "{query}");
     }
 }
 
