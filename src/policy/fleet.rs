@@ -235,14 +235,22 @@ impl Fleet {
         self.health(id).hang.is_silent(TICK, self.now) && !heard.is_set() && !served.is_set()
     }
 
+    /// Whether it has been silent for longer than a busy apiserver is, or has been given up.
+    pub fn has_hung(&self, id: BackendId) -> bool {
+        self.routing(id).gone
+            || self.is_silent(id) && self.health(id).hang.is_silent(MOVE_AFTER, self.now)
+    }
+
     /// Rises whenever a backend that has started anew becomes healthy.
     pub fn epoch(&self) -> u32 {
         self.epoch
     }
 
-    /// The same, unless no backend is healthy.
+    /// The same, unless every backend is away or fails its checks. One that is only suspect counts,
+    /// since the rush after a crash can make all of them so.
     pub fn serving_epoch(&self) -> Option<u32> {
-        self.ids().any(|id| self.health(id).is_healthy()).then_some(self.epoch)
+        let serves = |health: &Health| health.is_healthy() || health.state == State::Suspect;
+        self.ids().any(|id| serves(self.health(id))).then_some(self.epoch)
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {

@@ -405,7 +405,11 @@ impl Watch {
             let target = fleet.rebalance_target(self.backend()?, constraints)?;
             // Not in a snapshot, which another backend would have to send anew.
             let options = self.version().and(self.next_options(now))?;
-            Some((options, fleet.ids().filter(|&id| id != target).collect()))
+            // Its client's next watch goes there anyway, and a move costs an apiserver as much again.
+            let returns_by_itself = fleet.local() == Some(target)
+                && options.timeout_seconds.is_some_and(|left| left < MIN_SECONDS_LEFT_TO_RETURN);
+            let others = fleet.ids().filter(|&id| id != target);
+            (!returns_by_itself).then(|| (options, others.collect()))
         };
         let action = match rebalance.poll(plan, jitter, now) {
             Outcome::Continue(action) => action,
@@ -457,6 +461,8 @@ impl Watch {
 const MAX_DURATION: Duration = Duration::from_secs(3600);
 /// client-go lists again after a watch that gave it nothing and ended within a second.
 const MIN_DURATION: Duration = Duration::from_millis(1100);
+/// An informer's watch lasts 5 to 10 minutes, so this spares about half of them the move.
+const MIN_SECONDS_LEFT_TO_RETURN: u64 = 240;
 const BREAK_MEMORY: Duration = Duration::from_secs(1);
 const MAX_BREAKS: u8 = 5;
 /// A stream that lasts this long has shown that the ERROR before it is no longer true.

@@ -45,6 +45,22 @@ fn watches_return_to_the_local_backend() {
 }
 
 #[test]
+fn a_watch_that_soon_ends_is_not_moved_back_but_its_successor_goes_there() {
+    paused(async {
+        let (mut cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+        let path = format!("{}&timeoutSeconds=", cluster.watch_path());
+        let mut short = Watch::open(&client, &format!("{path}290")).await;
+        let _long = Watch::open(&client, &format!("{path}600")).await;
+        restart(&proxy, &mut cluster.a).await;
+        sleep(Duration::from_secs(285)).await;
+        assert_eq!(cluster.a.watches(), 1);
+        short.expect_end().await;
+        let _successor = cluster.watch(&client).await;
+        assert_eq!(cluster.all().map(StandIn::watches), [2, 0, 0]);
+    });
+}
+
+#[test]
 fn with_no_local_backend_they_even_out_and_then_stay() {
     paused(async {
         let (mut cluster, proxy, client) =

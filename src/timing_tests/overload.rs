@@ -78,6 +78,28 @@ fn the_connection_that_showed_a_backend_to_be_alive_is_not_kept_for_ever() {
     });
 }
 
+#[test]
+fn a_watch_follows_its_client_off_a_backend_that_keeps_its_work() {
+    paused(async {
+        let (cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+        let mut watch = cluster.watch(&client).await;
+        cluster.all().into_iter().for_each(StandIn::freeze);
+        sleep(Duration::from_secs(4)).await;
+        cluster.all().into_iter().for_each(StandIn::thaw);
+        served_by(&client).await;
+        let revision = cluster.store.revision();
+        cluster.a.set(|a| (a.failing, a.cache_stuck_at) = (vec!["etcd"], Some(revision)));
+        proxy.wait_for_state(cluster.a.address(), "degraded").await;
+        sleep(Duration::from_millis(1600)).await;
+        assert_eq!(served_by(&client).await, cluster.a.address());
+
+        cluster.a.once("GET", Fault::RunThenReset);
+        assert_ne!(served_by(&client).await, cluster.a.address());
+        let follows = cluster.expect_alive(&mut watch);
+        wait::within("the watch follows", Duration::from_millis(200), follows).await;
+    });
+}
+
 async fn stalls_by_turns_fail_no_write_and_add_no_handshake(mode: Mode) {
     let (cluster, proxy, client) = Cluster::behind(mode, &[]).await;
     let mut watch = cluster.watch(&client).await;

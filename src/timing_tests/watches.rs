@@ -13,6 +13,7 @@ use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio::time::sleep;
 
@@ -36,6 +37,38 @@ fn informers_of_aggregated_and_legacy_paths_end_cleanly_when_their_backend_hangs
         for watch in &mut watches {
             watch.expect_end().await;
         }
+    });
+}
+
+#[test]
+fn each_of_more_informers_than_can_move_in_time_has_moved_or_ended_within_two_seconds() {
+    paused(async {
+        let (cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+        let path = format!("{}&allowWatchBookmarks=true", cluster.watch_path());
+        let mut informers = Vec::new();
+        for _ in 0..400 {
+            informers.push(Watch::open(&client, &path).await);
+        }
+        for server in [&cluster.b, &cluster.c] {
+            server.script(|seen| {
+                let (release, held) = oneshot::channel();
+                seen.query("watch")?;
+                tokio::spawn(async { (sleep(Duration::from_millis(400)).await, release).0 });
+                Some(Fault::Hold(held))
+            });
+        }
+        cluster.a.freeze();
+        proxy.wait_for_state(cluster.a.address(), "suspect").await;
+        let (began, revision) = (Instant::now(), cluster.store.touch("pods", "web"));
+        let mut moved = 0;
+        for informer in &mut informers {
+            if let Some(event) = informer.next().await.unwrap() {
+                assert_eq!(event.revision, revision);
+                moved += 1;
+            }
+        }
+        assert!(began.elapsed() <= Duration::from_secs(2), "{:?}", began.elapsed());
+        assert!((100..300).contains(&moved), "{moved} moved");
     });
 }
 

@@ -37,7 +37,9 @@ enum Step {
     Queued {
         since: Instant,
     },
-    HasTurn,
+    HasTurn {
+        waited: Duration,
+    },
     Opening(WatchOptions),
     /// A cursor that is too old gets a 200 first, and the 410 as an event just after.
     Probation {
@@ -67,6 +69,14 @@ pub enum Outcome {
     Continue(Action),
     Accepted(BackendId, WatchOptions),
     Failed(EndCause),
+}
+
+impl Situation<'_> {
+    /// Only a hang makes the wait count. Watches that end in the queue all come back at once, which
+    /// makes the other backends lag. If lagging or a restart ended them too, that would feed itself.
+    fn cannot_wait_for_turn(&self) -> bool {
+        self.is_informer && self.eviction.is_some() && self.fleet.has_hung(self.backend)
+    }
 }
 
 impl Failover {
@@ -106,11 +116,7 @@ impl Failover {
             Step::Paused { until: now }
         };
         self.step = match (self.step, news) {
-            (Step::Queued { since }, CandidateNews::Turn) => {
-                // Thousands of watches that ended in the queue would all come back at once.
-                self.deadline += now - since;
-                Step::HasTurn
-            }
+            (Step::Queued { since }, CandidateNews::Turn) => Step::HasTurn { waited: now - since },
             (_, CandidateNews::Unauthenticated) => Step::Failed(EndCause::Unauthenticated),
             (_, CandidateNews::Declined(backend, status)) => decline(backend, status.as_u16()),
             (Step::Opening(options), CandidateNews::Opened(backend)) => {
@@ -135,7 +141,16 @@ impl Failover {
             Step::Opening(_) if now < self.deadline => return wait(Some(self.deadline)),
             Step::Opening(_) => Err(EndCause::Busy),
             Step::Failed(cause) => Err(cause),
-            Step::Queued { .. } => return wait(None),
+            Step::Queued { since } => {
+                // A last try that begins within the margin still gets its chance.
+                let early = self.deadline - QUEUE_MARGIN;
+                let until = if since < early { early } else { self.deadline };
+                return match () {
+                    () if situation.is_informer && now < until => wait(Some(until)),
+                    () if situation.cannot_wait_for_turn() => Outcome::Failed(EndCause::Busy),
+                    () => wait(None),
+                };
+            }
             Step::Paused { until } if now < until => return wait(Some(until)),
             Step::Paused { .. } if eviction == Some(EvictionLevel::Avoid) => return wait(None),
             Step::Staying if eviction.is_some_and(|eviction| eviction < EvictionLevel::End) => {
@@ -149,7 +164,11 @@ impl Failover {
                 self.deadline = now + self.time_limit;
                 self.search(situation, *refused)
             }
-            Step::Paused { .. } | Step::HasTurn => self.search(situation, *refused),
+            Step::HasTurn { waited } if !situation.cannot_wait_for_turn() => {
+                self.deadline += waited;
+                self.search(situation, *refused)
+            }
+            Step::Paused { .. } | Step::HasTurn { .. } => self.search(situation, *refused),
         };
         match (searched, eviction) {
             (Ok(action), _) => return Outcome::Continue(action),
@@ -203,7 +222,7 @@ impl Failover {
         let action;
         (self.step, action) = match self.step {
             _ if now >= self.deadline => return Err(EndCause::Busy),
-            Step::HasTurn => (Step::Opening(options), Action::Open { options, excluded }),
+            Step::HasTurn { .. } => (Step::Opening(options), Action::Open { options, excluded }),
             _ => (Step::Queued { since: now }, Action::Queue),
         };
         Ok(action)
@@ -212,6 +231,8 @@ impl Failover {
 
 /// With the probation, this stays within the 2 s for which an informer's cache may stand still.
 const INFORMER_TIME_LIMIT: Duration = Duration::from_millis(1850);
+/// Ending thousands of watches takes time too, the more so since their clients come straight back.
+const QUEUE_MARGIN: Duration = Duration::from_millis(500);
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 const PROBATION: Duration = Duration::from_millis(100);
 /// The time between two rounds of asking the backends.

@@ -33,7 +33,7 @@ struct QuietSpan {
 type Objects = [u8; 32];
 
 impl QuietSpans {
-    /// The watch of `uri` is over. `epoch` is the fleet's, or `None` while no backend is healthy.
+    /// The watch of `uri` is over. `epoch` is the fleet's, or `None` while no backend serves.
     pub fn record(&mut self, uri: &Uri, watch: &Watch, epoch: Option<u32>, now: Instant) {
         self.forget_old(epoch, now);
         let (Some((after, until)), Some(epoch)) = (watch.quiet_span(), epoch) else { return };

@@ -6,6 +6,7 @@ use super::refresh::{Reason, Refresh, Step};
 use super::*;
 use crate::kube::readyz::Readyz;
 use crate::policy::fleet::Observation;
+use crate::policy::health::Unreachable;
 use crate::policy::settings::Settings;
 use crate::testing::version;
 
@@ -231,6 +232,32 @@ fn only_an_informer_is_ended_while_its_stream_is_open() {
         story.fleet.observe(story.ids[0], Observation::SaidStarting, story.now);
         assert_eq!(story.run(says_410).is_some(), ends, "{query}");
         assert_eq!(story.handle(Event::Added(version(6))) == Handling::Deliver, !ends);
+    }
+}
+
+#[test]
+fn only_an_informer_on_a_hung_backend_is_ended_while_it_waits_for_its_turn() {
+    let lasts = |story: &mut Story| {
+        let began = story.now;
+        loop {
+            match story.poll() {
+                Action::Wait(until) => story.now = until?,
+                Action::End { .. } => return Some((story.now - began).as_millis()),
+                action => assert_eq!(action, Action::Queue),
+            }
+        }
+    };
+    for (query, when_hung) in [(INFORMER, Some(1350)), (PLAIN, None)] {
+        let mut story = Story::new(query);
+        story.fleet.observe(story.ids[0], Observation::Unreachable(Unreachable::Silent), story.now);
+        assert_eq!(lasts(&mut story), when_hung, "{query}");
+
+        let mut story = Story::new(query);
+        story.fleet.observe(story.ids[0], Observation::SaidStopping, story.now);
+        assert_eq!(lasts(&mut story), None, "{query}");
+        story.watch.on_end(false, story.now);
+        story.fleet.observe(story.ids[0], Observation::SaidStarting, story.now);
+        assert_eq!(lasts(&mut story), None, "{query}");
     }
 }
 

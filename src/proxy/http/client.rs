@@ -10,7 +10,7 @@ use std::rc::{Rc, Weak};
 
 use http::{HeaderMap, header};
 use rustls::pki_types::CertificateDer;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tokio::time::timeout;
 
 use self::certificate::Certificate;
@@ -37,6 +37,8 @@ pub struct Client {
     pub permit: Weak<ConnectionPermit>,
     pub is_over_limit: bool,
     pub backend: Cell<Option<BackendId>>,
+    /// Its requests have gone to another backend.
+    pub moved: Notify,
     certificate: Option<Certificate>,
     /// Random. It also breaks ties between backends.
     pub id: u64,
@@ -76,6 +78,7 @@ impl Client {
             permit: Weak::new(),
             is_over_limit: false,
             backend: Cell::new(None),
+            moved: Notify::new(),
             certificate: None,
             id: fastrand::u64(..),
             token_check: Mutex::new(()),

@@ -198,6 +198,7 @@ impl<'a> Exchange<'a> {
     fn move_client(&self, to: BackendId) {
         if let Some(from) = self.client.backend.replace(Some(to)).filter(|&from| from != to) {
             debug_log::leaving(self.client, &self.outbound.uri, "moving a client", from);
+            self.client.moved.notify_waiters();
         }
     }
 

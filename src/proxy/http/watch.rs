@@ -160,12 +160,17 @@ impl Relay {
     async fn wait(&mut self, until: Option<Instant>) -> Result<(), ReceiverClosed> {
         let staying_on = self.request.watch.borrow().staying_on();
         let interest = staying_on.map_or(Interest::AnyChange, Interest::WorkOn);
-        let mut changed = pin!(self.request.client.cluster().changed(interest));
+        let client = self.request.client.clone();
+        let mut changed = pin!(client.cluster().changed(interest));
+        // It stays on a sick backend only for as long as its client's requests do.
+        let is_kept = staying_on.is_some_and(|id| client.cluster().fleet().routing(id).keeps_work);
+        let mut moved = is_kept.then(|| Box::pin(client.moved.notified()));
         let mut timer = until.map(|until| Box::pin(sleep_until(until)));
         poll_fn(|cx| {
             let Poll::Pending = self.poll_events(cx)? else { return Poll::Ready(Ok(())) };
             let news = self.poll_candidate(cx).is_ready()
                 || timer.as_mut().is_some_and(|timer| timer.as_mut().poll(cx).is_ready())
+                || moved.as_mut().is_some_and(|moved| moved.as_mut().poll(cx).is_ready())
                 || changed.as_mut().poll(cx).is_ready();
             if news { Poll::Ready(Ok(())) } else { Poll::Pending }
         })
