@@ -36,13 +36,14 @@ pub async fn leases_and_watches_outlive_restarts_crashes_and_freezes(cluster: &m
     api.define_resource("Widget", "widgets").await;
     let workload = Workload::create(&api, "rolling-web").await;
     let fronts = Front::all(cluster).await;
+    let http = &fronts[2];
+    // First, since a custom resource's first watch takes two seconds to become able to move.
+    let watches = Watches::open(cluster, http).await;
     let mut pairs = Vec::new();
     for front in &fronts {
         pairs.push(ComponentPair::start(cluster, front).await);
     }
     workload.wait_for_bound_pods(&api, 1, START_LIMIT).await;
-    let http = &fronts[2];
-    let watches = Watches::open(cluster, http).await;
     let writer = Writer::start(cluster.client(http.address()));
 
     let cursor = AuditCursor::now(cluster);
