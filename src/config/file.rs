@@ -12,7 +12,7 @@ use toml::Spanned;
 use super::address::{BackendAddress, ListenAddress};
 use super::error::{ConfigError, Origin, Setting};
 use super::files::Files;
-use super::values::{self, Intercept, Limits, Log, Mode};
+use super::values::{self, Count, Intercept, Limits, Log, Mode};
 use crate::kube::front_proxy::HeaderNames;
 use crate::kube::query;
 use crate::kube::version::Minor;
@@ -32,7 +32,7 @@ pub struct File {
     pub kubeconfig: Option<Spanned<PathBuf>>,
     pub state_dir: Option<Spanned<PathBuf>>,
     pub shutdown_timeout: Option<Period>,
-    pub threads: Option<Threads>,
+    pub threads: Option<Count<64>>,
     pub listener: Vec<Listener>,
     pub tls: Tls,
     pub identity: Identity,
@@ -216,22 +216,6 @@ impl Identity {
                 "username_headers and group_headers go together: set both, or neither to read them from the cluster",
             )),
             _ => Ok(names),
-        }
-    }
-}
-
-/// A number of data threads.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Threads(pub usize);
-
-impl TryFrom<toml::Value> for Threads {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        match value.as_integer() {
-            Some(count @ 1..=64) => Ok(Self(count as usize)),
-            _ => Err("write a whole number from 1 to 64, without quotes"),
         }
     }
 }

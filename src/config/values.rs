@@ -39,24 +39,23 @@ pub struct Intercept {
     /// As in the apiserver's `--bind-address`.
     pub bind_address: Option<IpAddr>,
     pub publish: bool,
-    /// The size of the cluster. Only `install` reads it, for the pod's requests.
+    /// The size of the cluster. Only `install` reads it, for the pod's requests, which a slip
+    /// of a digit would make larger than a node.
     #[serde(rename = "nodes")]
-    pub _nodes: Option<NodeCount>,
+    pub _nodes: Option<Count<20_000>>,
 }
 
-/// A plausible size of a cluster. A slip of a digit would make the pod ask for more than a node has.
+/// A whole number from 1 to `MAX`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub struct NodeCount;
+pub struct Count<const MAX: usize>(pub usize);
 
-impl TryFrom<toml::Value> for NodeCount {
-    type Error = &'static str;
+impl<const MAX: usize> TryFrom<toml::Value> for Count<MAX> {
+    type Error = String;
 
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        match value.as_integer() {
-            Some(1..=20_000) => Ok(Self),
-            _ => Err("write a whole number from 1 to 20000, without quotes"),
-        }
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let count = value.try_into().ok().filter(|count| (1..=MAX).contains(count));
+        count.map(Self).ok_or(format!("write a whole number from 1 to {MAX}, without quotes"))
     }
 }
 
