@@ -1,13 +1,16 @@
-//! Which incident an effect on a client belongs to, and which incidents are kept.
+//! Which incident an effect on a client belongs to.
 //!
 //! Clients often meet a fault before the fleet has judged it, and some of their work is still
 //! moving when the backend is back. So an incident also takes what happens within [`MARGIN`] of it.
+
+mod closed;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use self::closed::{Closed, MAX_KEPT};
 use super::health::State;
 use crate::status::Time;
 use crate::status::incident::{Change, Counts, Incident, Outcome};
@@ -15,8 +18,7 @@ use crate::status::incident::{Change, Counts, Incident, Outcome};
 /// The incidents of all backends, by address, since they outlast a backend's slot and our process.
 #[derive(Default)]
 pub struct IncidentRecord {
-    /// Oldest first.
-    closed: Vec<Incident>,
+    closed: Closed,
     open: Vec<Open>,
     /// What has lately happened on backends that count as ready, oldest first.
     early: VecDeque<(Instant, String, Counts)>,
@@ -60,16 +62,17 @@ impl IncidentRecord {
     /// From what an earlier process has saved. What was going on then goes on, if its backend is
     /// soon added.
     pub fn resume(saved: Vec<Incident>, now: Now) -> Self {
-        let mut record = Self::default();
+        let (mut record, mut closed) = (Self::default(), Vec::new());
         for mut incident in saved {
             if incident.outcome == Outcome::Ongoing && record.open.len() < MAX_KEPT {
                 incident.interrupted = true;
                 let closes = Some(now.0 + RESUME_WAIT);
                 record.open.push(Open { incident, reference: now, closes, is_first_sight: false });
             } else {
-                record.keep(incident);
+                closed.push(incident);
             }
         }
+        record.closed.keep(&closed);
         record
     }
 
@@ -134,15 +137,16 @@ impl IncidentRecord {
             if incident.outcome == Outcome::Ongoing {
                 incident.outcome = Outcome::Unknown;
             }
-            self.keep(incident.clone());
         }
+        self.closed.keep(&closed);
         closed
     }
 
     /// Oldest first.
     pub fn incidents(&self) -> Vec<Incident> {
         let open = self.open.iter().filter(|open| open.is_listed()).map(|open| &open.incident);
-        let mut all = Vec::from_iter(self.closed.iter().chain(open).cloned());
+        let mut all = self.closed.all();
+        all.extend(open.cloned());
         all.sort_by_key(|incident| incident.began);
         all
     }
@@ -179,16 +183,6 @@ impl IncidentRecord {
 
     fn forget_early(&mut self, now: Instant) {
         self.early.retain(|(at, ..)| now - *at <= MARGIN);
-    }
-
-    /// A backend that flaps harmlessly must not push out the night on which clients failed.
-    fn keep(&mut self, incident: Incident) {
-        self.closed.push(incident);
-        if self.closed.len() > MAX_KEPT {
-            let mut older = self.closed.iter().take(MAX_KEPT / 2);
-            let harmless = older.position(|incident| !incident.counts.were_noticed());
-            self.closed.remove(harmless.unwrap_or(0));
-        }
     }
 }
 
@@ -240,7 +234,6 @@ fn shortened(why: &str) -> String {
 pub const MARGIN: Duration = Duration::from_secs(2);
 /// Discovery may have to find the backend again.
 const RESUME_WAIT: Duration = Duration::from_secs(60);
-const MAX_KEPT: usize = 256;
 const MAX_STATES: usize = 6;
 
 #[cfg(test)]
@@ -262,7 +255,7 @@ mod tests {
         }
 
         fn resuming(saved: Vec<Incident>) -> Self {
-            let now = Now(Instant::now(), Time::now());
+            let now = Now(Instant::now(), Time::default());
             Self(IncidentRecord::resume(saved, now), now)
         }
 

@@ -30,22 +30,16 @@ pub struct IncidentLog {
 #[derive(Default)]
 struct FileState {
     /// A process with nothing to add writes nothing, since an upgrade has two share the file.
-    content: Vec<Incident>,
+    content: String,
     is_failing: bool,
 }
 
 impl IncidentLog {
     /// To be called before any backend is added.
     pub async fn resume(&self, state_dir: Option<&Path>) {
-        let Some(folder) = state_dir else { return };
-        let saved = file::read(folder).unwrap_or_else(|why| {
-            let kept_as = file::set_aside(folder).ok().map(|path| path.display().to_string());
-            tracing::warn!(why, kept_as, "ignoring the saved incidents");
-            None
-        });
-        let saved = saved.unwrap_or_default().incidents;
-        *lock(&self.record) = IncidentRecord::resume(saved.clone(), now());
-        self.file.lock().await.content = saved;
+        let saved = state_dir.and_then(read_or_set_aside).unwrap_or_default();
+        self.file.lock().await.content = file::text(&saved);
+        *lock(&self.record) = IncidentRecord::resume(saved.incidents, now());
     }
 
     pub fn document(&self) -> Incidents {
@@ -85,11 +79,11 @@ impl IncidentLog {
         let closed = lock(&self.record).close(due);
         closed.iter().for_each(log);
         let Some(folder) = cluster.config().state_dir.clone() else { return };
-        let (mut state, document) = (self.file.lock().await, self.document());
-        if document.incidents == state.content {
+        let (mut state, text) = (self.file.lock().await, file::text(&self.document()));
+        if text == state.content {
             return;
         }
-        let write = move || file::write(&folder, &document).map(|()| document.incidents);
+        let write = move || file::write(&folder, &text).map(|()| text);
         match spawn_blocking(write).await.unwrap_or_else(|panicked| Err(panicked.to_string())) {
             Ok(content) => *state = FileState { content, is_failing: false },
             Err(why) if !state.is_failing => {
@@ -99,6 +93,14 @@ impl IncidentLog {
             Err(_) => {}
         }
     }
+}
+
+fn read_or_set_aside(folder: &Path) -> Option<Incidents> {
+    file::read(folder).unwrap_or_else(|why| {
+        let kept_as = file::set_aside(folder).ok().map(|path| path.display().to_string());
+        tracing::warn!(why, kept_as, "ignoring the saved incidents");
+        None
+    })
 }
 
 fn now() -> Now {

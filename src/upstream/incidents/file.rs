@@ -18,10 +18,13 @@ pub fn read(folder: &Path) -> Result<Option<Incidents>, String> {
     parsed.map(Some).map_err(|why| format!("{}: {why}", path.display()))
 }
 
-pub fn write(folder: &Path, document: &Incidents) -> Result<(), String> {
+pub fn text(document: &Incidents) -> String {
+    serde_json::to_string_pretty(document).expect("an incident is plain data") + "\n"
+}
+
+pub fn write(folder: &Path, text: &str) -> Result<(), String> {
     let path = folder.join(NAME);
     let write = || {
-        let text = serde_json::to_string_pretty(document)? + "\n";
         fs::create_dir_all(folder)?;
         disk::replace(&path, text.as_bytes(), 0o644, None)
     };
