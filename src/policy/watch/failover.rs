@@ -20,6 +20,8 @@ pub struct Failover {
     step: Step,
     time_limit: Duration,
     deadline: Instant,
+    /// How much earlier the deadline may yet become, for waiting in a long queue.
+    margin: Duration,
     /// The backends whose cache is cold, or that shed load. They are worth asking again.
     busy: BackendSet,
 }
@@ -87,7 +89,7 @@ impl Failover {
         let until = now + spread.mul_f32(jitter);
         let time_limit = if is_informer || holds_error { INFORMER_TIME_LIMIT } else { TIME_LIMIT };
         let (step, busy) = (Step::Paused { until }, BackendSet::default());
-        Self { step, time_limit, deadline: until + time_limit, busy }
+        Self { step, time_limit, deadline: until + time_limit, margin: QUEUE_MARGIN, busy }
     }
 
     pub fn is_opening(&self) -> bool {
@@ -142,8 +144,8 @@ impl Failover {
             Step::Opening(_) => Err(EndCause::Busy),
             Step::Failed(cause) => Err(cause),
             Step::Queued { since } => {
-                // A last try that begins within the margin still gets its chance.
-                let early = self.deadline - QUEUE_MARGIN;
+                // A last try that begins within the margin may find that there is no queue.
+                let early = self.deadline - self.margin;
                 let until = if since < early { early } else { self.deadline };
                 return match () {
                     () if situation.is_informer && now < until => wait(Some(until)),
@@ -164,11 +166,17 @@ impl Failover {
                 self.deadline = now + self.time_limit;
                 self.search(situation, *refused)
             }
-            Step::HasTurn { waited } if !situation.cannot_wait_for_turn() => {
+            // A long wait means a long queue, whose end would delay this watch's.
+            Step::HasTurn { waited } if situation.cannot_wait_for_turn() => {
+                let earlier = waited.min(self.margin);
+                (self.deadline, self.margin) = (self.deadline - earlier, self.margin - earlier);
+                self.search(situation, *refused)
+            }
+            Step::HasTurn { waited } => {
                 self.deadline += waited;
                 self.search(situation, *refused)
             }
-            Step::Paused { .. } | Step::HasTurn { .. } => self.search(situation, *refused),
+            Step::Paused { .. } => self.search(situation, *refused),
         };
         match (searched, eviction) {
             (Ok(action), _) => return Outcome::Continue(action),

@@ -262,6 +262,35 @@ fn only_an_informer_on_a_hung_backend_is_ended_while_it_waits_for_its_turn() {
 }
 
 #[test]
+fn an_informer_whose_turn_comes_late_ends_with_those_that_still_wait() {
+    for (wait, ends) in [(0, 1850), (200, 1650), (1000, 1350)] {
+        let mut story = Story::new(INFORMER);
+        let began = story.now;
+        story.fleet.observe(story.ids[0], Observation::Unreachable(Unreachable::Silent), began);
+        assert_eq!(story.poll(), Action::Queue);
+        story.now += Duration::from_millis(wait);
+        story.watch.on_candidate(CandidateNews::Turn, story.now);
+        assert!(matches!(story.run(|_| Vec::new()), Some(Action::End { .. })));
+        assert_eq!((story.now - began).as_millis(), ends);
+    }
+}
+
+#[test]
+fn a_second_wait_for_a_turn_does_not_end_an_informer_any_sooner() {
+    let mut story = Story::new(INFORMER);
+    let began = story.now;
+    story.fleet.observe(story.ids[0], Observation::Unreachable(Unreachable::Silent), began);
+    assert_eq!(story.poll(), Action::Queue);
+    story.now += Duration::from_millis(500);
+    story.watch.on_candidate(CandidateNews::Turn, story.now);
+    assert!(matches!(story.poll(), Action::Open { .. }));
+    let busy = CandidateNews::Declined(story.ids[1], StatusCode::TOO_MANY_REQUESTS);
+    story.watch.on_candidate(busy, story.now);
+    assert_eq!(story.poll(), Action::Queue);
+    assert_eq!(story.poll(), Action::Wait(Some(began + Duration::from_millis(1350))));
+}
+
+#[test]
 fn a_refresh_applies_only_to_the_cursor_that_it_started_from() {
     for (is_overtaken, expected) in [(false, 20), (true, 7)] {
         let (mut story, mut refresh) = (Story::new(PLAIN), Refresh::new(version(15)));
