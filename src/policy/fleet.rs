@@ -89,6 +89,8 @@ pub struct RoutingState {
     /// It is stopping, and runs no new request.
     pub closed: bool,
     pub gone: bool,
+    /// Its work is leaving, and it has been silent for longer than a busy apiserver is.
+    pub hung: bool,
     pub confirmed: bool,
     pub settled: bool,
     pub incarnation: u32,
@@ -233,12 +235,6 @@ impl Fleet {
     pub fn is_silent(&self, id: BackendId) -> bool {
         let Traffic { heard, served, .. } = self.traffic(id);
         self.health(id).hang.is_silent(TICK, self.now) && !heard.is_set() && !served.is_set()
-    }
-
-    /// Whether it has been silent for longer than a busy apiserver is, or has been given up.
-    pub fn has_hung(&self, id: BackendId) -> bool {
-        self.routing(id).gone
-            || self.is_silent(id) && self.health(id).hang.is_silent(MOVE_AFTER, self.now)
     }
 
     /// Rises whenever a backend that has started anew becomes healthy.
@@ -468,6 +464,7 @@ impl Fleet {
             close_connections: health.is_gone() || avoided && close_connections,
             closed: health.has_closed(),
             gone: health.is_gone(),
+            hung: avoided && health.hang.is_silent(MOVE_AFTER, now),
             confirmed: health.readiness.confirmed,
             settled: health.is_settled(&self.settings, now),
             incarnation: health.readiness.incarnation,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use apilane_kit::client::{Protocol, request};
+use apilane_kit::client::{Client, Protocol, request};
 use apilane_kit::cluster::{Mode, PODS, SHORT_OUTAGE_WAIT, get, restart, served_by};
 use apilane_kit::standin::{Answer, Fault};
 use apilane_kit::tunnel::{SPDY, expect_echo, open_tunnel};
@@ -40,23 +40,29 @@ fn informers_of_aggregated_and_legacy_paths_end_cleanly_when_their_backend_hangs
     });
 }
 
+/// 400 informers on the first backend, which the others take `delay` each to accept.
+async fn slow_to_move(cluster: &Cluster, client: &Client, delay: Duration) -> Vec<Watch> {
+    let path = format!("{}&allowWatchBookmarks=true", cluster.watch_path());
+    let mut informers = Vec::new();
+    for _ in 0..400 {
+        informers.push(Watch::open(client, &path).await);
+    }
+    for server in [&cluster.b, &cluster.c] {
+        server.script(move |seen| {
+            let (release, held) = oneshot::channel();
+            seen.query("watch")?;
+            tokio::spawn(async move { (sleep(delay).await, release).0 });
+            Some(Fault::Hold(held))
+        });
+    }
+    informers
+}
+
 #[test]
 fn each_of_more_informers_than_can_move_in_time_has_moved_or_ended_within_two_seconds() {
     paused(async {
         let (cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
-        let path = format!("{}&allowWatchBookmarks=true", cluster.watch_path());
-        let mut informers = Vec::new();
-        for _ in 0..400 {
-            informers.push(Watch::open(&client, &path).await);
-        }
-        for server in [&cluster.b, &cluster.c] {
-            server.script(|seen| {
-                let (release, held) = oneshot::channel();
-                seen.query("watch")?;
-                tokio::spawn(async { (sleep(Duration::from_millis(400)).await, release).0 });
-                Some(Fault::Hold(held))
-            });
-        }
+        let mut informers = slow_to_move(&cluster, &client, Duration::from_millis(400)).await;
         cluster.a.freeze();
         proxy.wait_for_state(cluster.a.address(), "suspect").await;
         let (began, revision) = (Instant::now(), cluster.store.touch("pods", "web"));
@@ -69,6 +75,22 @@ fn each_of_more_informers_than_can_move_in_time_has_moved_or_ended_within_two_se
         }
         assert!(began.elapsed() <= Duration::from_secs(2), "{:?}", began.elapsed());
         assert!((100..300).contains(&moved), "{moved} moved");
+    });
+}
+
+#[test]
+fn informers_that_wait_for_their_turn_end_when_their_degraded_backend_hangs() {
+    paused(async {
+        let (cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+        let _informers = slow_to_move(&cluster, &client, Duration::from_millis(1200)).await;
+        cluster.a.set(|a| a.failing = vec!["etcd"]);
+        proxy.wait_for_state(cluster.a.address(), "degraded").await;
+        sleep(Duration::from_secs(2)).await;
+        let ended = async || proxy.metric("apilane_watches_ended_total", &[]).await;
+        assert_eq!(ended().await, 0.0);
+        cluster.a.freeze();
+        sleep(Duration::from_secs(2)).await;
+        assert!(ended().await > 128.0, "{} ended", ended().await);
     });
 }
 

@@ -77,7 +77,8 @@ impl Situation<'_> {
     /// Only a hang makes the wait count. Watches that end in the queue all come back at once, which
     /// makes the other backends lag. If lagging or a restart ended them too, that would feed itself.
     fn cannot_wait_for_turn(&self) -> bool {
-        self.is_informer && self.eviction.is_some() && self.fleet.has_hung(self.backend)
+        let routing = self.fleet.routing(self.backend);
+        self.is_informer && self.eviction.is_some() && (routing.hung || routing.gone)
     }
 }
 
