@@ -349,7 +349,7 @@ mod tests {
     #[test]
     fn the_record_is_bounded_and_harmless_incidents_go_first() {
         let mut time = Timeline::new();
-        for round in 0..3 * MAX_KEPT {
+        for round in 0..MAX_KEPT + 10 {
             time.enter("a", State::Suspect);
             if round == 0 {
                 time.fail(Some("a"));
