@@ -111,6 +111,8 @@ pub struct Fleet {
     members: Vec<Member>,
     present: BackendSet,
     epoch: u32,
+    /// Rises while no backend serves.
+    outages: u32,
     local: Option<BackendId>,
     /// The local backend's last known version, which outlives its restart.
     local_version: Option<Minor>,
@@ -151,6 +153,7 @@ impl Fleet {
             members: Vec::new(),
             present: BackendSet::default(),
             epoch: 0,
+            outages: 0,
             local: None,
             local_version: None,
             now,
@@ -242,11 +245,9 @@ impl Fleet {
         self.epoch
     }
 
-    /// The same, unless every backend is away or fails its checks. One that is only suspect counts,
-    /// since the rush after a crash can make all of them so.
+    /// Changes with the epoch and with each outage, during which it is `None`.
     pub fn serving_epoch(&self) -> Option<u32> {
-        let serves = |health: &Health| health.is_healthy() || health.state == State::Suspect;
-        self.ids().any(|id| serves(self.health(id))).then_some(self.epoch)
+        self.any_serves().then_some(self.epoch.wrapping_add(self.outages))
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
@@ -327,6 +328,12 @@ impl Fleet {
         self.review();
     }
 
+    /// One that is only suspect counts, since the rush after a crash can make all of them so.
+    fn any_serves(&self) -> bool {
+        let serves = |health: &Health| health.is_healthy() || health.state == State::Suspect;
+        self.ids().any(|id| serves(self.health(id)))
+    }
+
     fn catch_up(&mut self) {
         for Member { health, .. } in &mut self.members {
             health.hang.catch_up(&health.traffic);
@@ -358,6 +365,7 @@ impl Fleet {
         self.ids().for_each(|id| self.compare(id));
         self.ids().for_each(|id| self.update_state(id));
         self.ids().for_each(|id| self.update_routing(id));
+        self.outages = self.outages.wrapping_add(u32::from(!self.any_serves()));
         self.schedule();
     }
 

@@ -111,6 +111,29 @@ fn after_an_outage_that_could_be_a_restore_the_next_watch_starts_where_its_clien
 }
 
 #[test]
+fn an_outage_of_etcd_alone_could_be_a_restore_too() {
+    paused(async {
+        let (mut cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
+        let (path, from) = (cluster.watch_path(), cluster.store.revision().to_string());
+        let first = Watch::open(&client, &path).await;
+        cluster.store.touch("leases", "scheduler");
+        restart(&proxy, &mut cluster.b).await;
+        sleep(PAUSE).await;
+        assert_eq!(proxy.metric("apilane_watch_cursors_refreshed_total", &[]).await, 1.0);
+        drop(first);
+        sleep(PAUSE).await;
+        for (failing, state) in [(vec!["etcd"], "degraded"), (vec![], "ready")] {
+            cluster.all().into_iter().for_each(|it| it.set(|it| it.failing = failing.clone()));
+            for server in cluster.all() {
+                proxy.wait_for_state(server.address(), state).await;
+            }
+        }
+        let _next = Watch::open(&client, &format!("{path}&timeoutSeconds=77")).await;
+        assert_eq!(cluster.seen("timeoutSeconds=77")[0].query("resourceVersion"), Some(&*from));
+    });
+}
+
+#[test]
 fn a_watch_that_has_yet_to_get_a_change_keeps_its_cursor() {
     paused(async {
         let (mut cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
