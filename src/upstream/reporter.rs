@@ -1,5 +1,6 @@
 //! Tells operators what the fleet thinks: each change in the log, and the whole in the status.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -18,12 +19,29 @@ use crate::status::{self, Time, Transition};
 /// The log of the backends' changes of state, with the latest ones kept for the status.
 #[derive(Default)]
 pub struct Reporter {
-    transitions: VecDeque<Transition>,
+    transitions: VecDeque<KeptTransition>,
+}
+
+/// A [`Transition`] that shares its fixed texts. It outlasts the load under which it was made, and
+/// each allocation of its own would hold a page of that load's memory.
+struct KeptTransition {
+    at: Time,
+    backend: String,
+    from: &'static str,
+    to: &'static str,
+    why: Cow<'static, str>,
 }
 
 impl Reporter {
     pub fn transitions(&self) -> Vec<Transition> {
-        self.transitions.iter().cloned().collect()
+        let copy = |kept: &KeptTransition| Transition {
+            at: kept.at,
+            backend: kept.backend.clone(),
+            from: kept.from.to_owned(),
+            to: kept.to.to_owned(),
+            why: kept.why.to_string(),
+        };
+        self.transitions.iter().map(copy).collect()
     }
 
     pub fn report_changes(
@@ -57,7 +75,7 @@ impl Reporter {
     }
 
     fn report_transition(&mut self, backend: &Backend, record: &mut Record, health: &Health) {
-        let (backend, why) = (backend.address.to_string(), health.why.to_string());
+        let (backend, why) = (backend.address.to_string(), &*health.why);
         let (from, to) = (record.state.name(), health.state.name());
         match health.state == State::Ready && !health.refuses_probes() {
             true => {
@@ -75,8 +93,8 @@ impl Reporter {
         if transitions.len() == TRANSITIONS_KEPT {
             transitions.pop_front();
         }
-        let (from, to) = (from.to_owned(), to.to_owned());
-        transitions.push_back(Transition { at: record.since, backend, from, to, why });
+        let (at, why) = (record.since, health.why.clone());
+        transitions.push_back(KeptTransition { at, backend, from, to, why });
     }
 }
 
