@@ -122,7 +122,8 @@ async fn serve(
     let (shards, others) = Shards::new(cluster, cluster.config().threads);
     let (shards, others) = (leak(shards), others.into_iter().enumerate().map(threads::start_shard));
     let runtimes = others.chain([Ok(Handle::current())]).collect::<io::Result<_>>()?;
-    let ports = Ports::new(shards, (admin, threads::start_admin(admin)?), supervisor);
+    let admin_runtime = threads::start_admin(admin)?;
+    let ports = Ports::new(shards, (admin, admin_runtime.clone()), supervisor);
     let bound = ports.bind(&cluster.config())?;
     let path = options.flags.config.clone();
     let app = leak(App {
@@ -154,7 +155,7 @@ async fn serve(
     spawn_critical(admin.incidents.publish(async || cluster.incidents().document()));
     spawn_critical(admin.top.publish(async || app.top().await));
     #[cfg(target_env = "gnu")]
-    spawn_critical(crate::net::heap::keep_trimmed());
+    spawn_critical(crate::net::heap::keep_trimmed([&app.runtimes[..], &[admin_runtime]].concat()));
     app.ports.open(&cluster.config(), bound);
     app.start_interception();
     app.announce(&files);

@@ -3,9 +3,12 @@
 //! for as long as one allocation above it lives.
 
 use std::ffi::c_int;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use libc::{M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD};
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 /// To be called before a second thread starts.
@@ -19,11 +22,33 @@ pub fn configure(threads: usize) {
     mallopt(M_MMAP_THRESHOLD, SLACK / 2);
 }
 
-pub async fn keep_trimmed() {
+/// `runtimes` are those of all lasting threads.
+pub async fn keep_trimmed(runtimes: Vec<Handle>) {
     loop {
         sleep(INTERVAL).await;
+        empty_thread_caches(&runtimes).await;
         malloc_trim(0);
     }
+}
+
+/// A trim skips the freed blocks that glibc keeps for each thread. After a peak those lie all over
+/// the heap, and hold about 1 MiB of pages for each thread. Only a thread's exit empties its cache,
+/// so the blocks are freed again on a thread that exits.
+async fn empty_thread_caches(runtimes: &[Handle]) {
+    let mut blocks = Vec::new();
+    for runtime in runtimes {
+        blocks.extend(runtime.spawn(async { take_cached_blocks() }).await);
+    }
+    let free = move || {
+        blocks.push(take_cached_blocks());
+        thread::Builder::new().spawn(|| drop(blocks)).map(JoinHandle::join)
+    };
+    let _ = spawn_blocking(free).await;
+}
+
+/// glibc caches seven blocks of each of these sizes.
+fn take_cached_blocks() -> Vec<[Vec<u8>; 7]> {
+    (24..=1032).step_by(16).map(|size| std::array::from_fn(|_| Vec::with_capacity(size))).collect()
 }
 
 // SAFETY: these are glibc's signatures. Both take the allocator's locks, and have no preconditions.
@@ -37,3 +62,19 @@ unsafe extern "C" {
 /// Free memory that may stay until the next trim: the windows of a few lists.
 const SLACK: c_int = 4 << 20;
 const INTERVAL: Duration = Duration::from_secs(10);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_blocks_that_a_thread_has_just_freed_are_the_ones_taken() {
+        for size in [24, 500, 1032] {
+            let blocks: [Vec<u8>; 7] = std::array::from_fn(|_| Vec::with_capacity(size));
+            let freed = blocks.map(|block| block.as_ptr());
+            let taken = take_cached_blocks();
+            let is_taken = |freed| taken.iter().flatten().any(|block| block.as_ptr() == freed);
+            assert!(freed.into_iter().all(is_taken), "{size}");
+        }
+    }
+}
