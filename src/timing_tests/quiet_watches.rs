@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use apilane_kit::client::Client;
 use apilane_kit::cluster::{Mode, PODS, restart};
+use apilane_kit::proxy::Proxy;
 use apilane_kit::standin::{Answer, Fault, Seen, StandIn, Store};
 use apilane_kit::watch::Watch;
 use serde_json::json;
@@ -34,6 +35,23 @@ async fn expect_all_alive(cluster: &Cluster, watches: &mut [Watch]) {
     for (name, watch) in watches.iter_mut().enumerate() {
         watch.expect(touch_pod(&cluster.store, &name.to_string())).await;
     }
+}
+
+/// Returns its path, and the version that its client last saw.
+async fn end_a_refreshed_watch<P>(
+    cluster: &mut Cluster,
+    proxy: &Proxy<P>,
+    client: &Client,
+) -> (String, String) {
+    let (path, from) = (cluster.watch_path(), cluster.store.revision().to_string());
+    let watch = Watch::open(client, &path).await;
+    cluster.store.touch("leases", "scheduler");
+    restart(proxy, &mut cluster.b).await;
+    sleep(PAUSE).await;
+    assert_eq!(proxy.metric("apilane_watch_cursors_refreshed_total", &[]).await, 1.0);
+    drop(watch);
+    sleep(PAUSE).await;
+    (path, from)
 }
 
 fn is_of_all_pods(seen: &Seen) -> bool {
@@ -85,14 +103,7 @@ fn after_an_outage_that_could_be_a_restore_the_next_watch_starts_where_its_clien
     paused(async {
         for asks_during_outage in [false, true] {
             let (mut cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
-            let (path, from) = (cluster.watch_path(), cluster.store.revision().to_string());
-            let first = Watch::open(&client, &path).await;
-            cluster.store.touch("leases", "scheduler");
-            restart(&proxy, &mut cluster.b).await;
-            sleep(PAUSE).await;
-            assert_eq!(proxy.metric("apilane_watch_cursors_refreshed_total", &[]).await, 1.0);
-            drop(first);
-            sleep(PAUSE).await;
+            let (path, from) = end_a_refreshed_watch(&mut cluster, &proxy, &client).await;
             cluster.all_mut().into_iter().for_each(StandIn::kill);
             sleep(PAUSE / 5).await;
 
@@ -114,14 +125,7 @@ fn after_an_outage_that_could_be_a_restore_the_next_watch_starts_where_its_clien
 fn an_outage_of_etcd_alone_could_be_a_restore_too() {
     paused(async {
         let (mut cluster, proxy, client) = Cluster::behind(Mode::Http, &[]).await;
-        let (path, from) = (cluster.watch_path(), cluster.store.revision().to_string());
-        let first = Watch::open(&client, &path).await;
-        cluster.store.touch("leases", "scheduler");
-        restart(&proxy, &mut cluster.b).await;
-        sleep(PAUSE).await;
-        assert_eq!(proxy.metric("apilane_watch_cursors_refreshed_total", &[]).await, 1.0);
-        drop(first);
-        sleep(PAUSE).await;
+        let (path, from) = end_a_refreshed_watch(&mut cluster, &proxy, &client).await;
         for (failing, state) in [(vec!["etcd"], "degraded"), (vec![], "ready")] {
             cluster.all().into_iter().for_each(|it| it.set(|it| it.failing = failing.clone()));
             for server in cluster.all() {
