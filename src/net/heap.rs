@@ -69,7 +69,19 @@ mod tests {
 
     #[test]
     fn the_blocks_that_a_thread_has_just_freed_are_the_ones_taken() {
-        for size in [24, 500, 1032] {
+        for size in [24, 504, 1032] {
+            // Other tests have used this heap. Filling the cache makes its state known: the next
+            // seven blocks empty it, and so they are the ones that it holds once they are freed.
+            let (mut exact, mut larger) = (Vec::with_capacity(7), Vec::new());
+            while exact.len() < 7 {
+                let mut block = Vec::<u8>::with_capacity(size);
+                // SAFETY: the block is a live allocation of glibc's.
+                #[allow(unsafe_code)]
+                let usable = unsafe { libc::malloc_usable_size(block.as_mut_ptr().cast()) };
+                if usable == size { exact.push(block) } else { larger.push(block) }
+            }
+            exact.clear();
+
             let blocks: [Vec<u8>; 7] = std::array::from_fn(|_| Vec::with_capacity(size));
             let freed = blocks.map(|block| block.as_ptr());
             let taken = take_cached_blocks();
