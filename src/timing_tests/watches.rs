@@ -74,8 +74,9 @@ fn each_of_more_informers_than_can_move_in_time_has_moved_or_ended_within_two_se
             }
         }
         assert!(began.elapsed() <= Duration::from_secs(2), "{:?}", began.elapsed());
-        // There is time for two rounds, and with two threads this client has half of the turns.
-        assert!([128, 64].contains(&moved), "{moved} moved");
+        // There is time for two rounds, and this client has its thread's share of the turns.
+        let threads = proxy.status().await["thread_connections"].as_array().unwrap().len();
+        assert_eq!(moved, 128 / threads.max(1));
     });
 }
 
