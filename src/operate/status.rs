@@ -41,6 +41,11 @@ fn render(status: &Status) -> String {
             at.address, at.mode, at.connections
         );
     }
+    if !status.thread_connections.is_empty() {
+        let counts = Vec::from_iter(status.thread_connections.iter().map(usize::to_string));
+        let (threads, counts) = (counts.len(), counts.join(" + "));
+        let _ = writeln!(page, "{threads} threads beside the main one, {counts} connections");
+    }
     if let Some(intercept) = status.intercept.as_ref().filter(|it| it.active) {
         let _ = writeln!(page, "{}", interception::describe(intercept));
     }

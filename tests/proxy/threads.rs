@@ -1,12 +1,13 @@
 //! The real threads of `threads = 2`.
 
 use std::fs;
+use std::process::Command;
 
 use apilane_kit::proxy::Proxy;
 use apilane_kit::traffic::Traffic;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Mode, served_by};
+use crate::cluster::{Cluster, Mode, PROGRAM, served_by};
 
 const TWO: &[(&str, &str)] = &[("threads", "2")];
 
@@ -48,6 +49,17 @@ async fn no_thread_loses_a_read_or_an_event_in_a_crash() {
         watch.expect(revision).await;
         reader.expect_no_failure().await;
     }
+}
+
+#[tokio::test]
+async fn status_counts_the_connections_of_each_thread() {
+    let (_cluster, proxy, client) = Cluster::behind(Mode::Http, TWO).await;
+    let other = client.reconnected();
+    tokio::join!(served_by(&client), served_by(&other));
+    let admin = proxy.admin.to_string();
+    let output = Command::new(PROGRAM).args(["status", "--admin", &admin]).output().unwrap();
+    let page = String::from_utf8(output.stdout).unwrap();
+    assert!(page.contains("\n2 threads beside the main one, 1 + 1 connections\n"), "{page}");
 }
 
 #[tokio::test]
