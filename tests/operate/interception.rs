@@ -29,7 +29,10 @@ async fn it_is_opt_in_and_a_refusal_is_explained_and_harms_nothing() {
     assert!(node.run(INSTALL).await.contains("already installed"));
     node.fail(&["install", "--mode", "tcp"], "--no-intercept").await;
 
-    node.run(&["install", "--no-intercept"]).await;
+    let sized = "[intercept]\nnodes = 900 # soon\npublish=false";
+    node.write(CONFIG, &node.read(CONFIG).replace("[intercept]", sized));
+    let output = node.run(&["install", "--no-intercept"]).await;
+    assert!(output.contains("with it nodes = 900, publish = false:"), "{output}");
     assert_eq!([CONFIG, "manifests/apilane.yaml"].map(|name| node.read(name)), before);
     assert_eq!(findings(&node).await, [""; 0]);
 }

@@ -126,6 +126,16 @@ impl ConfigFile {
         }
     }
 
+    /// The keys of `[intercept]` with their values, but for the one that `install` fills in.
+    pub fn intercept_settings(&self) -> Vec<String> {
+        let table = self.get("intercept").and_then(Item::as_table_like);
+        let own = table.iter().flat_map(|it| it.iter()).filter(|(key, _)| *key != "bind_address");
+        own.filter_map(|(key, item)| {
+            Some(format!("{key} = {}", item.as_value()?.clone().decorated("", "")))
+        })
+        .collect()
+    }
+
     /// The size of the cluster whose clients it intercepts, if it does.
     pub fn intercepted_nodes(&self) -> Option<u32> {
         let nodes = self.get("intercept.nodes").and_then(Item::as_integer);

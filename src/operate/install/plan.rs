@@ -138,6 +138,7 @@ impl Plan {
         if intercepts && !config.terminates() {
             return Err(NEEDS_HTTP.to_owned());
         }
+        let removed = if intercepts { vec![] } else { config.intercept_settings() };
         config.set_intercept(intercepts);
         if let Some(apiserver) = apiserver.as_ref().filter(|_| config.terminates()) {
             apiserver_flags::copy(apiserver, &mut config, &mut record.copied, is_ours);
@@ -150,6 +151,12 @@ impl Plan {
 
         let (mut warnings, mut faults) = (Vec::new(), Vec::new());
         warnings.extend(apiserver.as_ref().and_then(Apiserver::address_warning));
+        if !removed.is_empty() {
+            warnings.push(format!(
+                "the config loses [intercept] and with it {}: keep this for the next --intercept",
+                removed.join(", ")
+            ));
+        }
         let lacks_uids = |it: &Apiserver| it.list("requestheader-uid-headers").is_empty();
         if choices.intercept && apiserver.as_ref().is_some_and(lacks_uids) {
             warnings.push(LOSES_UIDS.to_owned());
