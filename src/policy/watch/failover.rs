@@ -164,7 +164,7 @@ impl Failover {
                 self.search(situation, *refused)
             }
             Step::Outage => {
-                self.deadline = now + self.time_limit;
+                (self.deadline, self.margin) = (now + self.time_limit, QUEUE_MARGIN);
                 self.search(situation, *refused)
             }
             // A long wait means a long queue, whose end would delay this watch's.

@@ -291,6 +291,23 @@ fn a_second_wait_for_a_turn_does_not_end_an_informer_any_sooner() {
 }
 
 #[test]
+fn an_outage_starts_an_informers_wait_for_its_turn_anew() {
+    let mut story = Story::new(INFORMER);
+    let silent = Observation::Unreachable(Unreachable::Silent);
+    story.fleet.observe(story.ids[0], silent.clone(), story.now);
+    assert_eq!(story.poll(), Action::Queue);
+    story.now += Duration::from_millis(500);
+    story.watch.on_candidate(CandidateNews::Turn, story.now);
+    for &id in &story.ids[1..] {
+        story.fleet.observe(id, silent.clone(), story.now);
+    }
+    assert_eq!(story.poll(), Action::Cancel);
+    story.fleet.observe(story.ids[1], Observation::Probed(Some(Readyz::Pass)), story.now);
+    assert_eq!(story.poll(), Action::Queue);
+    assert_eq!(story.poll(), Action::Wait(Some(story.now + Duration::from_millis(1350))));
+}
+
+#[test]
 fn a_refresh_applies_only_to_the_cursor_that_it_started_from() {
     for (is_overtaken, expected) in [(false, 20), (true, 7)] {
         let (mut story, mut refresh) = (Story::new(PLAIN), Refresh::new(version(15)));
