@@ -141,6 +141,11 @@ impl Text {
         toml::from_str(&self.content).map_err(|error| {
             let (message, origin) =
                 (error.message(), self.origin(error.span().unwrap_or_default().start));
+            if let Some(key) = unknown_key(message).filter(|key| is_top_level(key)) {
+                return origin.error(format!(
+                    "`{key}` is in the wrong place: move it above the first [heading]"
+                ));
+            }
             let remedy = REMEDIES.iter().find(|(ending, _)| message.ends_with(ending));
             origin.error(
                 remedy.map_or(message.to_owned(), |(_, remedy)| format!("{message}: {remedy}")),
@@ -284,6 +289,16 @@ from_string!(
     "a DNS name or an IP address, such as \"kubernetes\"",
     |text| { text.to_owned().try_into().ok() }
 );
+
+fn unknown_key(message: &str) -> Option<&str> {
+    Some(message.strip_prefix("unknown field `")?.split_once('`')?.0)
+}
+
+/// Asks the parser, so that no list can fall behind. Such a key is known there, and is no table.
+fn is_top_level(key: &str) -> bool {
+    let alone = toml::Table::from_iter([(key.to_owned(), toml::Table::new().into())]);
+    alone.try_into::<File>().is_err_and(|error| unknown_key(error.message()).is_none())
+}
 
 fn parse_duration(text: &str) -> Option<Duration> {
     query::duration(text).filter(|duration| duration.as_secs() <= 24 * 3600)

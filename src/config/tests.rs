@@ -99,6 +99,10 @@ fn a_mistake_is_named_with_its_line() {
         ("[tls]\nmin_version = 'TLS1.3'", "a.toml:3: \"TLS1.3\" will not do"),
         ("[tls]\ncipher_suites = ['AES128-SHA']", "a.toml:3: \"AES128-SHA\" will not do"),
         ("[intercept]", "a.toml:2: [intercept] needs http mode"),
+        ("[intercept]\nthreads = 4", "a.toml:3: `threads` is in the wrong place: move it above"),
+        ("[[listener]]\nadmin = '[::1]:1'", "a.toml:3: `admin` is in the wrong place"),
+        ("[intercept]\nthread = 4", "a.toml:3: unknown field `thread`"),
+        ("[intercept]\nlimits = 4", "a.toml:3: unknown field `limits`"),
         (
             "intercept = true",
             "a.toml:2: invalid type: boolean `true`, expected struct Intercept: write it as a heading",
