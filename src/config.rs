@@ -53,7 +53,7 @@ pub struct Flags {
     /// Gives a backend, the CA, and credentials for apilane's own requests
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Where the backends that were found are saved
+    /// Where the backends that were found and the incidents are saved
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
