@@ -143,7 +143,7 @@ impl Text {
                 (error.message(), self.origin(error.span().unwrap_or_default().start));
             if let Some(key) = unknown_key(message).filter(|key| is_top_level(key)) {
                 return origin.error(format!(
-                    "`{key}` is in the wrong place: move it above the first [heading]"
+                    "{message}: `{key}` belongs at the top level, outside every [table]"
                 ));
             }
             let remedy = REMEDIES.iter().find(|(ending, _)| message.ends_with(ending));
@@ -294,10 +294,10 @@ fn unknown_key(message: &str) -> Option<&str> {
     Some(message.strip_prefix("unknown field `")?.split_once('`')?.0)
 }
 
-/// Asks the parser, so that no list can fall behind. Such a key is known there, and is no table.
+/// Asks the parser, so that no list can fall behind.
 fn is_top_level(key: &str) -> bool {
     let alone = toml::Table::from_iter([(key.to_owned(), toml::Table::new().into())]);
-    alone.try_into::<File>().is_err_and(|error| unknown_key(error.message()).is_none())
+    !alone.try_into::<File>().is_err_and(|error| unknown_key(error.message()).is_some())
 }
 
 fn parse_duration(text: &str) -> Option<Duration> {

@@ -99,10 +99,6 @@ fn a_mistake_is_named_with_its_line() {
         ("[tls]\nmin_version = 'TLS1.3'", "a.toml:3: \"TLS1.3\" will not do"),
         ("[tls]\ncipher_suites = ['AES128-SHA']", "a.toml:3: \"AES128-SHA\" will not do"),
         ("[intercept]", "a.toml:2: [intercept] needs http mode"),
-        ("[intercept]\nthreads = 4", "a.toml:3: `threads` is in the wrong place: move it above"),
-        ("[[listener]]\nadmin = '[::1]:1'", "a.toml:3: `admin` is in the wrong place"),
-        ("[intercept]\nthread = 4", "a.toml:3: unknown field `thread`"),
-        ("[intercept]\nlimits = 4", "a.toml:3: unknown field `limits`"),
         (
             "intercept = true",
             "a.toml:2: invalid type: boolean `true`, expected struct Intercept: write it as a heading",
@@ -126,6 +122,23 @@ fn a_mistake_is_named_with_its_line() {
             .err()
             .unwrap();
         assert!(error.starts_with(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_top_level_key_in_a_table_is_told_where_it_belongs() {
+    for (lines, is_top_level) in [
+        ("[intercept]\nthreads = 4", true),
+        ("[[listener]]\nadmin = '[::1]:1'", true),
+        ("health.threads = 2", true),
+        ("[discovery.limits]", true),
+        ("[discovery.intercept]", true),
+        ("[intercept]\nthread = 4", false),
+        ("thread = 4", false),
+    ] {
+        let error = Folder::new().load(lines, Flags::default()).err().unwrap();
+        assert!(error.contains("unknown field") && error.contains("expected"), "{error}");
+        assert_eq!(error.contains("belongs at the top level"), is_top_level, "{error}");
     }
 }
 
