@@ -154,11 +154,8 @@ async fn serve(
     }));
     spawn_critical(admin.incidents.publish(async || cluster.incidents().document()));
     spawn_critical(admin.top.publish(async || app.top().await));
-    // Not worth a restart, should it fail to get a thread.
     #[cfg(target_env = "gnu")]
-    tokio::task::spawn_local(crate::net::heap::keep_trimmed(
-        [&app.runtimes[..], &[admin_runtime]].concat(),
-    ));
+    spawn_critical(crate::net::heap::keep_trimmed([&app.runtimes[..], &[admin_runtime]].concat()));
     app.ports.open(&cluster.config(), bound);
     app.start_interception();
     app.announce(&files);

@@ -26,7 +26,8 @@ pub fn configure(threads: usize) {
 pub async fn keep_trimmed(runtimes: Vec<Handle>) {
     loop {
         sleep(INTERVAL).await;
-        empty_thread_caches(&runtimes).await;
+        // In a task of its own, since tokio panics if the system refuses it a thread.
+        let _ = tokio::spawn(empty_thread_caches(runtimes.clone())).await;
         malloc_trim(0);
     }
 }
@@ -34,7 +35,7 @@ pub async fn keep_trimmed(runtimes: Vec<Handle>) {
 /// A trim skips the freed blocks that glibc keeps for each thread. After a peak those lie all over
 /// the heap, and hold about 1 MiB of pages for each thread. Only a thread's exit empties its cache,
 /// so the blocks are freed again on a thread that exits.
-async fn empty_thread_caches(runtimes: &[Handle]) {
+async fn empty_thread_caches(runtimes: Vec<Handle>) {
     let mut blocks = Vec::new();
     for runtime in runtimes {
         blocks.extend(runtime.spawn(async { take_cached_blocks() }).await);
