@@ -153,7 +153,7 @@ impl Plan {
         warnings.extend(apiserver.as_ref().and_then(Apiserver::address_warning));
         if !removed.is_empty() {
             warnings.push(format!(
-                "the config loses [intercept] and with it {}: keep this for the next --intercept",
+                "[intercept] goes, and with it {}: set that again after the next --intercept",
                 removed.join(", ")
             ));
         }
