@@ -5,6 +5,7 @@
 pub mod incident;
 pub mod top;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -186,7 +187,9 @@ pub struct FrontProxy {
 pub struct Transition {
     pub at: Time,
     pub backend: String,
-    pub from: String,
-    pub to: String,
-    pub why: String,
+    // The last status outlasts the load under which it was written, and each copy of a fixed text
+    // would hold a page of that load's memory.
+    pub from: Cow<'static, str>,
+    pub to: Cow<'static, str>,
+    pub why: Cow<'static, str>,
 }

@@ -62,7 +62,7 @@ fn render(status: &Status) -> String {
             format!("{} ago", span(it.at, *taken)),
             it.backend.clone(),
             format!("{} -> {}", it.from, it.to),
-            it.why.clone(),
+            it.why.to_string(),
         ]
     });
     page + &table(["WHEN", "BACKEND", "CHANGE", "WHY"], last)

@@ -1,6 +1,5 @@
 //! Tells operators what the fleet thinks: each change in the log, and the whole in the status.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -19,29 +18,12 @@ use crate::status::{self, Time, Transition};
 /// The log of the backends' changes of state, with the latest ones kept for the status.
 #[derive(Default)]
 pub struct Reporter {
-    transitions: VecDeque<KeptTransition>,
-}
-
-/// A [`Transition`] that shares its fixed texts. It outlasts the load under which it was made, and
-/// each allocation of its own would hold a page of that load's memory.
-struct KeptTransition {
-    at: Time,
-    backend: String,
-    from: &'static str,
-    to: &'static str,
-    why: Cow<'static, str>,
+    transitions: VecDeque<Transition>,
 }
 
 impl Reporter {
     pub fn transitions(&self) -> Vec<Transition> {
-        let copy = |kept: &KeptTransition| Transition {
-            at: kept.at,
-            backend: kept.backend.clone(),
-            from: kept.from.to_owned(),
-            to: kept.to.to_owned(),
-            why: kept.why.to_string(),
-        };
-        self.transitions.iter().map(copy).collect()
+        self.transitions.iter().cloned().collect()
     }
 
     pub fn report_changes(
@@ -94,7 +76,7 @@ impl Reporter {
             transitions.pop_front();
         }
         let (at, why) = (record.since, health.why.clone());
-        transitions.push_back(KeptTransition { at, backend, from, to, why });
+        transitions.push_back(Transition { at, backend, from: from.into(), to: to.into(), why });
     }
 }
 
