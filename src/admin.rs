@@ -135,10 +135,10 @@ impl Admin {
             && let Some(port) = intercept.port
         {
             let target = Target { port, address: intercept.bind_address };
-            let mut rows = tcp_table::read("/proc/self".as_ref());
-            rows.retain(|row| row.is_established && row.inode != 0 && row.local.port() == port);
-            rows.retain(|row| target.matches(row.remote.ip(), row.local.ip()));
-            intercept.direct_connections = rows.len().saturating_sub(intercept.connections);
+            let accepted = tcp_table::read("/proc/self".as_ref())
+                .filter(|row| row.is_established && row.inode != 0 && row.local.port() == port)
+                .filter(|row| target.matches(row.remote.ip(), row.local.ip()));
+            intercept.direct_connections = accepted.count().saturating_sub(intercept.connections);
         }
         status
     }

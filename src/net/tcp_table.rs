@@ -1,6 +1,7 @@
 //! The kernel's table of TCP sockets, from `/proc`.
 
-use std::fs;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
@@ -16,10 +17,12 @@ pub struct Row {
     pub inode: u64,
 }
 
-/// Of the network namespace of a process, such as `/proc/self`.
-pub fn read(process: &Path) -> Vec<Row> {
-    let tables = ["net/tcp", "net/tcp6"].map(|name| fs::read_to_string(process.join(name)));
-    tables.iter().flatten().flat_map(|table| table.lines()).filter_map(parse).collect()
+/// Of the network namespace of a process, such as `/proc/self`. A row at a time, since the table of
+/// a busy node takes megabytes.
+pub fn read(process: &Path) -> impl Iterator<Item = Row> + use<> {
+    let tables = ["net/tcp", "net/tcp6"].map(|name| File::open(process.join(name)));
+    let lines = |table| BufReader::new(table).lines().map_while(Result::ok);
+    tables.into_iter().flatten().flat_map(lines).filter_map(|line| parse(&line))
 }
 
 /// The user who has opened a connection, if that was in our own network namespace.
@@ -28,7 +31,7 @@ pub fn owner(local: SocketAddr, remote: SocketAddr) -> Option<u32> {
     // One that its process has closed is shown as root's.
     let is_it = |row: &Row| [row.local, row.remote] == ends && row.is_established && row.inode != 0;
     // A read can skip a row while other sockets come and go.
-    (0..3).find_map(|_| read("/proc/self".as_ref()).into_iter().find(is_it)).map(|row| row.uid)
+    (0..3).find_map(|_| read("/proc/self".as_ref()).find(is_it)).map(|row| row.uid)
 }
 
 fn parse(line: &str) -> Option<Row> {
@@ -72,7 +75,7 @@ mod tests {
         let (_accepted, client) = (listener.accept().unwrap(), stream.local_addr().unwrap());
         // A read of the table can skip a row while other sockets come and go.
         let has = |wanted: &dyn Fn(&Row) -> bool| {
-            (0..20).any(|_| read("/proc/self".as_ref()).iter().any(wanted))
+            (0..20).any(|_| read("/proc/self".as_ref()).any(|row| wanted(&row)))
         };
         assert!(has(&|row| row.local == server && row.is_listening));
         for ends in [(server, client), (client, server)] {

@@ -50,8 +50,9 @@ impl Process {
     pub fn peers(&self) -> Vec<SocketAddr> {
         let links = fs::read_dir(self.folder.join("fd")).into_iter().flatten().flatten();
         let sockets: Vec<_> = links.filter_map(|link| fs::read_link(link.path()).ok()).collect();
-        let mut rows = tcp_table::read(&self.folder);
-        rows.retain(|row| sockets.contains(&format!("socket:[{}]", row.inode).into()));
+        let rows: Vec<_> = tcp_table::read(&self.folder)
+            .filter(|row| sockets.contains(&format!("socket:[{}]", row.inode).into()))
+            .collect();
         let listens = |port| rows.iter().any(|row| row.is_listening && row.local.port() == port);
         let dialed = rows.iter().filter(|row| row.is_established && !listens(row.local.port()));
         dialed.map(|row| row.remote).collect()
