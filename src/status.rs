@@ -9,6 +9,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -186,9 +187,9 @@ pub struct FrontProxy {
 #[serde(default)]
 pub struct Transition {
     pub at: Time,
-    pub backend: String,
-    // The last status outlasts the load under which it was written, and each copy of a fixed text
-    // would hold a page of that load's memory.
+    // A transition outlasts the load under which it was written, and each copy of a text would hold
+    // a page of that load's memory.
+    pub backend: Arc<str>,
     pub from: Cow<'static, str>,
     pub to: Cow<'static, str>,
     pub why: Cow<'static, str>,

@@ -60,7 +60,7 @@ fn render(status: &Status) -> String {
     let last = status.transitions.iter().rev().take(TRANSITIONS_SHOWN).rev().map(|it| {
         [
             format!("{} ago", span(it.at, *taken)),
-            it.backend.clone(),
+            it.backend.to_string(),
             format!("{} -> {}", it.from, it.to),
             it.why.to_string(),
         ]

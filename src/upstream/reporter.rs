@@ -75,6 +75,8 @@ impl Reporter {
         if transitions.len() == TRANSITIONS_KEPT {
             transitions.pop_front();
         }
+        let earlier = transitions.iter().find(|earlier| *earlier.backend == backend);
+        let backend = earlier.map_or_else(|| backend.into(), |earlier| earlier.backend.clone());
         let (at, why) = (record.since, health.why.clone());
         transitions.push_back(Transition { at, backend, from: from.into(), to: to.into(), why });
     }
