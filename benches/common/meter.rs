@@ -29,6 +29,11 @@ impl Meter {
         self.total_kib("VmRSS:")
     }
 
+    /// What is resident and belongs to no file: the heap and the stacks, but not the code.
+    pub fn anonymous_kib(&self) -> f64 {
+        self.total_kib("RssAnon:")
+    }
+
     /// The proportional set size, which counts a page that the processes share only once.
     pub fn proportional_kib(&self) -> f64 {
         let kib = |&id| field(id, "smaps_rollup", "Pss:").expect("the front is running");

@@ -26,7 +26,7 @@ use crate::resources::{KEPT_DESCRIPTORS, KEPT_TASKS, Resources};
 use crate::testbed::Testbed;
 use crate::traffic::Stats;
 
-/// The first lap brings code into memory, so memory is held against what it left.
+/// The first lap fills buffers and caches, so memory is held against what it left.
 const SPARE_MEBIBYTES: f64 = 1.0;
 
 /// The command-line options.

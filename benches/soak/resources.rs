@@ -19,22 +19,23 @@ const SETTLING_LIMIT: Duration = Duration::from_secs(150);
 const UNTIL_TRIMMED: Duration = Duration::from_secs(11);
 const SAMPLES_AT_REST: usize = 20;
 
-/// A snapshot of apilane's descriptors, tasks and resident memory.
+/// A snapshot of apilane's descriptors, tasks and anonymous memory.
 #[derive(Clone, Copy)]
 pub struct Resources {
     pub descriptors: f64,
     pub tasks: f64,
+    /// Without the code, whose pages the kernel may drop at any time. That could hide a leak.
     pub mebibytes: f64,
 }
 
 impl Resources {
-    pub const HEADER: [&str; 4] = ["", "Descriptors", "Tasks", "Resident memory (MiB)"];
+    pub const HEADER: [&str; 4] = ["", "Descriptors", "Tasks", "Anonymous memory (MiB)"];
 
     pub async fn now(testbed: &Testbed) -> Self {
         Self {
             descriptors: testbed.meter.descriptors() as f64,
             tasks: testbed.proxy.metric("apilane_tasks", &[]).await,
-            mebibytes: testbed.meter.resident_kib() / 1024.0,
+            mebibytes: testbed.meter.anonymous_kib() / 1024.0,
         }
     }
 
