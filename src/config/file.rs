@@ -141,14 +141,8 @@ impl Text {
         toml::from_str(&self.content).map_err(|error| {
             let (message, origin) =
                 (error.message(), self.origin(error.span().unwrap_or_default().start));
-            if let Some(key) = unknown_key(message).filter(|key| is_top_level(key)) {
-                return origin.error(format!(
-                    "{message}: `{key}` belongs at the top level, outside every [table]"
-                ));
-            }
-            let remedy = REMEDIES.iter().find(|(ending, _)| message.ends_with(ending));
             origin.error(
-                remedy.map_or(message.to_owned(), |(_, remedy)| format!("{message}: {remedy}")),
+                remedy(message).map_or(message.to_owned(), |remedy| format!("{message}: {remedy}")),
             )
         })
     }
@@ -289,6 +283,15 @@ from_string!(
     "a DNS name or an IP address, such as \"kubernetes\"",
     |text| { text.to_owned().try_into().ok() }
 );
+
+/// What to do about one of the parser's messages.
+fn remedy(message: &str) -> Option<String> {
+    if let Some(key) = unknown_key(message).filter(|key| is_top_level(key)) {
+        return Some(format!("`{key}` belongs at the top level, outside every [table]"));
+    }
+    let (_, remedy) = REMEDIES.iter().find(|(ending, _)| message.ends_with(ending))?;
+    Some((*remedy).to_owned())
+}
 
 fn unknown_key(message: &str) -> Option<&str> {
     Some(message.strip_prefix("unknown field `")?.split_once('`')?.0)
