@@ -153,7 +153,7 @@ impl Plan {
         warnings.extend(apiserver.as_ref().and_then(Apiserver::address_warning));
         if !removed.is_empty() {
             warnings.push(format!(
-                "[intercept] goes, and with it {}: set that again after the next --intercept",
+                "[intercept] is removed, and with it {}: set that again after the next --intercept",
                 removed.join(", ")
             ));
         }
