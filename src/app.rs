@@ -253,7 +253,13 @@ impl App {
             transitions: self.cluster.transitions(),
             tasks: self.runtimes.iter().map(|it| it.metrics().num_alive_tasks()).sum(),
             thread_connections: self.shards.connections(),
+            pending_threads: self.pending_threads(&self.cluster.config()),
         }
+    }
+
+    fn pending_threads(&self, config: &Config) -> Option<usize> {
+        let running = self.shards.connections().len().max(1);
+        (config.threads != running).then_some(config.threads)
     }
 }
 

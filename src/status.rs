@@ -45,6 +45,8 @@ pub struct Status {
     pub tasks: usize,
     /// The client connections of each data thread beside the main one. Empty with `threads = 1`.
     pub thread_connections: Vec<usize>,
+    /// The config's `threads`, if that is not the number that runs.
+    pub pending_threads: Option<usize>,
 }
 
 /// How often the supervisor has replaced the worker.

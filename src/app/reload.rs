@@ -97,12 +97,8 @@ impl App {
         if !has_new_keys {
             config.keys = old.keys.clone();
         }
-        if config.threads != old.threads && config.threads != self.shards.connections().len().max(1)
-        {
-            tracing::warn!(
-                threads = config.threads,
-                "the number of threads changes only at a restart"
-            );
+        if let Some(threads) = self.pending_threads(&config).filter(|&new| new != old.threads) {
+            tracing::warn!(threads, "the number of threads changes only at a restart");
         }
         let config = Arc::new(config);
         self.logger.configure(&config.log);

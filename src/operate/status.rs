@@ -76,6 +76,8 @@ fn problems(status: &Status) -> Vec<String> {
     });
     let config =
         status.config.error.as_ref().map(|why| format!("the old config still runs: {why}"));
+    let threads = status.pending_threads;
+    let threads = threads.map(|count| format!("threads = {count} takes effect only at a restart"));
     let restarts = status.worker_restarts.filter(|it| it.exited + it.stuck > 0);
     let restarts =
         restarts.map(|it| format!("workers replaced: {} exited, {} stuck", it.exited, it.stuck));
@@ -92,7 +94,7 @@ fn problems(status: &Status) -> Vec<String> {
         None => Some(format!("EndpointSlice: {}", it.publish_problem.as_ref()?)),
     });
     let drains = status.drains_error.as_ref().map(|why| format!("drains are not followed: {why}"));
-    let own = [stuck, config, restarts, intercept, drains].into_iter().flatten();
+    let own = [stuck, config, threads, restarts, intercept, drains].into_iter().flatten();
     own.chain(discovery).chain(client_cas).collect()
 }
 

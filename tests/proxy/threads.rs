@@ -11,6 +11,12 @@ use crate::cluster::{Cluster, Mode, PROGRAM, served_by};
 
 const TWO: &[(&str, &str)] = &[("threads", "2")];
 
+fn status_page(proxy: &Proxy) -> String {
+    let admin = proxy.admin.to_string();
+    let output = Command::new(PROGRAM).args(["status", "--admin", &admin]).output().unwrap();
+    String::from_utf8(output.stdout).unwrap()
+}
+
 /// How often each data thread beside the main one has waited for something.
 async fn waits(proxy: &Proxy) -> Vec<u64> {
     let threads = fs::read_dir(format!("/proc/{}/task", proxy.status().await["pid"])).unwrap();
@@ -56,9 +62,7 @@ async fn status_counts_the_connections_of_each_thread() {
     let (_cluster, proxy, client) = Cluster::behind(Mode::Http, TWO).await;
     let other = client.reconnected();
     tokio::join!(served_by(&client), served_by(&other));
-    let admin = proxy.admin.to_string();
-    let output = Command::new(PROGRAM).args(["status", "--admin", &admin]).output().unwrap();
-    let page = String::from_utf8(output.stdout).unwrap();
+    let page = status_page(&proxy);
     assert!(page.contains("\n2 threads beside the main one, 1 + 1 connections\n"), "{page}");
 }
 
@@ -68,4 +72,9 @@ async fn a_reload_says_that_the_number_of_threads_needs_a_restart() {
     proxy.reload(&cluster.toml(Mode::Http, &[("threads", "3")])).await;
     proxy.wait_for_log("the number of threads changes only at a restart").await;
     assert_eq!(proxy.status().await["thread_connections"], json!([0, 0]));
+    let page = status_page(&proxy);
+    assert!(page.contains("\n! threads = 3 takes effect only at a restart\n"), "{page}");
+
+    proxy.reload(&cluster.toml(Mode::Http, TWO)).await;
+    assert_eq!(proxy.status().await["pending_threads"], json!(null));
 }
