@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use apilane_kit::process::Signal;
 use apilane_kit::proxy::Proxy;
 use apilane_kit::traffic::Traffic;
 use serde_json::json;
@@ -76,5 +77,18 @@ async fn a_reload_says_that_the_number_of_threads_needs_a_restart() {
     assert!(page.contains("\n! threads = 3 takes effect only at a restart\n"), "{page}");
 
     proxy.reload(&cluster.toml(Mode::Http, TWO)).await;
+    assert_eq!(proxy.status().await["pending_threads"], json!(null));
+}
+
+#[tokio::test]
+async fn a_worker_that_is_told_to_stop_comes_back_with_the_new_number_of_threads() {
+    let cluster = Cluster::start();
+    let mut proxy = cluster.proxy_with(Mode::Http, TWO, &["--supervise"]).await;
+    proxy.reload(&cluster.toml(Mode::Http, &[("threads", "3")])).await;
+    proxy.signal_worker(Signal::TERM).await;
+    proxy.wait_for_log("restarting the worker").await;
+
+    served_by(&cluster.client(&proxy)).await;
+    assert_eq!(waits(&proxy).await.len(), 3);
     assert_eq!(proxy.status().await["pending_threads"], json!(null));
 }
