@@ -92,4 +92,14 @@ impl Buffer {
     }
 }
 
+/// Frees those of this thread, which would otherwise keep as many as its busiest moment needed.
+pub fn free_spares() {
+    SPARE.take();
+}
+
 const MAX_SPARE: usize = 8;
+
+#[cfg(test)]
+pub fn spares() -> usize {
+    SPARE.with_borrow(Vec::len)
+}

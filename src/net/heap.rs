@@ -11,6 +11,8 @@ use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use super::buffer;
+
 /// To be called before a second thread starts.
 pub fn configure(threads: usize) {
     // A trim does most for the first thread's arena, and only shards would contend for it.
@@ -38,7 +40,11 @@ pub async fn keep_trimmed(runtimes: Vec<Handle>) {
 async fn empty_thread_caches(runtimes: Vec<Handle>) {
     let mut blocks = Vec::new();
     for runtime in runtimes {
-        blocks.extend(runtime.spawn(async { take_cached_blocks() }).await);
+        let empty = async {
+            buffer::free_spares();
+            take_cached_blocks()
+        };
+        blocks.extend(runtime.spawn(empty).await);
     }
     let free = move || {
         blocks.push(take_cached_blocks());
@@ -67,6 +73,22 @@ const INTERVAL: Duration = Duration::from_secs(10);
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::net::buffer::Buffer;
+
+    #[tokio::test]
+    async fn spare_buffers_are_freed_and_one_in_use_keeps_its_bytes() {
+        let mut buffers = [b'a', b'b'].map(|byte| {
+            let mut buffer = Buffer::default();
+            buffer.room()[0] = byte;
+            buffer.filled(1);
+            buffer
+        });
+        buffers[0].consumed(1);
+        assert_eq!(buffer::spares(), 1);
+
+        empty_thread_caches(vec![Handle::current()]).await;
+        assert_eq!((buffer::spares(), buffers[1].unread()), (0, &b"b"[..]));
+    }
 
     #[test]
     fn the_blocks_that_a_thread_has_just_freed_are_the_ones_taken() {
