@@ -77,7 +77,8 @@ fn problems(status: &Status) -> Vec<String> {
     let config =
         status.config.error.as_ref().map(|why| format!("the old config still runs: {why}"));
     let threads = status.pending_threads;
-    let threads = threads.map(|count| format!("threads = {count} takes effect only at a restart"));
+    let threads =
+        threads.map(|count| format!("the number of threads changes to {count} only at a restart"));
     let restarts = status.worker_restarts.filter(|it| it.exited + it.stuck > 0);
     let restarts =
         restarts.map(|it| format!("workers replaced: {} exited, {} stuck", it.exited, it.stuck));

@@ -74,7 +74,7 @@ async fn a_reload_says_that_the_number_of_threads_needs_a_restart() {
     proxy.wait_for_log("the number of threads changes only at a restart").await;
     assert_eq!(proxy.status().await["thread_connections"], json!([0, 0]));
     let page = status_page(&proxy);
-    assert!(page.contains("\n! threads = 3 takes effect only at a restart\n"), "{page}");
+    assert!(page.contains("\n! the number of threads changes to 3 only at a restart\n"), "{page}");
 
     proxy.reload(&cluster.toml(Mode::Http, TWO)).await;
     assert_eq!(proxy.status().await["pending_threads"], json!(null));
