@@ -199,6 +199,9 @@ impl App {
         tracing::info!(connections = open(), "shutting down");
         self.ports.close().await;
         self.cluster.stop();
+        if let Some(link) = self.supervisor {
+            link.try_send(&Message::Stopping);
+        }
         let deadline = Instant::now() + self.cluster.config().shutdown_timeout;
         self.interception.stopped().await;
         let emptied = async {

@@ -36,7 +36,7 @@ struct Supervisor {
     interrupt: unix::Signal,
     hang_up: unix::Signal,
     stopping: bool,
-    /// Killed, but perhaps stuck in the kernel, so not waited for.
+    /// Not waited for, since they are finishing their requests or may be stuck in the kernel.
     dying: Vec<Child>,
 }
 
@@ -45,6 +45,8 @@ struct Supervisor {
 enum End {
     Exited,
     Stuck,
+    /// It alone was told to stop.
+    Stopping,
 }
 
 pub fn run() -> io::Result<ExitCode> {
@@ -104,9 +106,16 @@ impl Supervisor {
         let mut worker = spawn(theirs.into())?;
         let end = self.watch_worker(&worker, channel).await;
 
+        let Handover { restarts, predecessor, .. } = &mut self.handover;
+        // To wait for it would leave new connections in the backlog, and interception would lapse.
+        if end == End::Stopping {
+            (restarts.exited, *predecessor) =
+                (restarts.exited + 1, Some(("exited".into(), "told to stop".into())));
+            self.dying.push(worker);
+            return Ok(None);
+        }
         // Also one that has only closed its end. One that is exiting keeps its own status.
         let _ = worker.kill();
-        let Handover { restarts, predecessor, .. } = &mut self.handover;
         if end == End::Stuck {
             (restarts.stuck, *predecessor) =
                 (restarts.stuck + 1, Some(("stuck".into(), "killed".into())));
@@ -150,6 +159,8 @@ impl Supervisor {
                         }
                         Some(Message::Keep(ports)) => self.sockets.retain(|(port, _)| ports.contains(port)),
                         Some(Message::Loaded(files)) => (self.handover.last_good, has_loaded) = (Some(files), true),
+                        Some(Message::Stopping) if self.stopping => {}
+                        Some(Message::Stopping) => return End::Stopping,
                         None => return End::Exited,
                     }
                     continue;

@@ -49,6 +49,8 @@ pub enum Message {
     Attach,
     /// Keep intercepting this for [`INTERCEPT_PERIOD`].
     Intercept(Target),
+    /// It accepts no more connections, and exits once its requests have finished.
+    Stopping,
 }
 
 /// The name of a listening socket through reloads and restarts, even one for port 0.

@@ -39,6 +39,15 @@ pub async fn a_workers_restart_and_an_upgrade_keep_the_port(cluster: &mut Cluste
             .await;
         assert!(is_intercepted(&pod).await);
     }
+    // A silent client makes the stop last for longer than one renewal holds the port.
+    let _silent = pod.dial().await.unwrap();
+    old.signal_worker(Signal::TERM).await;
+    wait::until("the worker gives up on that client", async || {
+        let has_given_up = !old.logged("closing what is still open").is_empty();
+        assert!(is_intercepted(&pod).await);
+        has_given_up
+    })
+    .await;
     let _new = Interceptor::start(cluster, 0, "").await;
     old.process.signal(Signal::TERM);
     wait::until("the old one exits", async || {

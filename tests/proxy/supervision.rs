@@ -155,6 +155,27 @@ async fn a_planned_stop_sends_goaway_ends_watches_cleanly_and_leaves_nothing() {
 }
 
 #[tokio::test]
+async fn a_worker_that_alone_is_told_to_stop_is_replaced_while_it_finishes() {
+    let cluster = Cluster::start();
+    let settings = [("shutdown_timeout", "'10m'")];
+    let proxy = cluster.proxy_with(Mode::Tcp, &settings, &["--supervise"]).await;
+    let lingering = cluster.client(&proxy);
+    served_by(&lingering).await;
+    let mut watch = cluster.watch(&lingering).await;
+
+    let old = proxy.signal_worker(Signal::TERM).await;
+    proxy.wait_for_log("restarting the worker").await;
+    assert_eq!(proxy.logged("restarting the worker")[0]["end"], "told to stop");
+    served_by(&lingering.reconnected()).await;
+    assert_ne!(proxy.status().await["pid"], old);
+    watch.expect(cluster.store.touch("pods", "web")).await;
+
+    drop((watch, lingering));
+    wait::until("it is reaped", async || state_of(old).is_none()).await;
+    assert_eq!(proxy.metric(RESTARTS, &[("cause", "exited")]).await, 1.0);
+}
+
+#[tokio::test]
 async fn a_worker_does_not_outlive_its_parent() {
     let (cluster, mut proxy, client) = supervised(Mode::Http).await;
     let worker = proxy.status().await["pid"].as_u64().unwrap();
