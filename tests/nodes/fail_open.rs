@@ -31,7 +31,7 @@ pub async fn a_killed_or_frozen_apilane_loses_the_port(cluster: &mut Cluster) {
 }
 
 pub async fn a_workers_restart_and_an_upgrade_keep_the_port(cluster: &mut Cluster) {
-    let mut old = Interceptor::start(cluster, 0, "").await;
+    let mut old = Interceptor::start_with_only(cluster, 0, "shutdown_timeout = '8s'").await;
     let pod = pod_at(cluster, 0);
     for _ in 0..3 {
         let killed = old.signal_worker(Signal::KILL).await;
@@ -39,15 +39,13 @@ pub async fn a_workers_restart_and_an_upgrade_keep_the_port(cluster: &mut Cluste
             .await;
         assert!(is_intercepted(&pod).await);
     }
-    // A silent client makes the stop last for longer than one renewal holds the port.
-    let _silent = pod.dial().await.unwrap();
-    old.signal_worker(Signal::TERM).await;
-    wait::until("the worker gives up on that client", async || {
-        let has_given_up = !old.logged("closing what is still open").is_empty();
-        assert!(is_intercepted(&pod).await);
-        has_given_up
-    })
-    .await;
+    // A silent client makes the stop last for longer than the port is held without renewals.
+    let silent = pod.dial().await.unwrap();
+    let stopping = old.signal_worker(Signal::TERM).await;
+    sleep(PROMISED).await;
+    assert!(is_intercepted(&pod).await);
+    assert!(fs::exists(format!("/proc/{stopping}")).unwrap());
+    drop(silent);
     let _new = Interceptor::start(cluster, 0, "").await;
     old.process.signal(Signal::TERM);
     wait::until("the old one exits", async || {
