@@ -190,19 +190,21 @@ impl App {
     }
 
     async fn stop(&self) {
+        let mut limit = self.cluster.config().shutdown_timeout;
+        if self.has_successor().await {
+            limit = limit.min(MAX_STOP_BEFORE_SUCCESSOR);
+            self.interception.stay_published();
+        }
         let clients = self
             .shards
             .main
             .http_proxies()
             .map(|it| [&it.shared.totals.tcp_clients, &it.shared.totals.http_clients]);
         let open = || clients.as_flattened().iter().map(|it| it.count()).sum::<usize>();
-        tracing::info!(connections = open(), "shutting down");
+        tracing::info!(connections = open(), limit = format!("{limit:?}"), "shutting down");
         self.ports.close().await;
         self.cluster.stop();
-        if let Some(link) = self.supervisor {
-            link.try_send(&Message::Stopping);
-        }
-        let deadline = Instant::now() + self.cluster.config().shutdown_timeout;
+        let deadline = Instant::now() + limit;
         self.interception.stopped().await;
         let emptied = async {
             for clients in clients.as_flattened() {
@@ -213,6 +215,15 @@ impl App {
             tracing::info!(connections = open(), "closing what is still open");
         }
         let _ = timeout(LAST_SAVE, self.cluster.incidents().finish(self.cluster)).await;
+    }
+
+    /// Whether this worker alone was told to stop.
+    async fn has_successor(&self) -> bool {
+        let is_supervised = || self.supervisor.is_some_and(Link::is_open);
+        if is_supervised() {
+            sleep(SIGNAL_LAG).await;
+        }
+        is_supervised()
     }
 
     /// Shows that every thread runs. Resolves when the supervisor is gone.
@@ -266,5 +277,9 @@ impl App {
     }
 }
 
+/// New connections wait in the backlog meanwhile, and interception must not lapse.
+const MAX_STOP_BEFORE_SUCCESSOR: Duration = Duration::from_millis(500);
+/// A signal to both processes, as from Ctrl-C, may reach the worker first.
+const SIGNAL_LAG: Duration = Duration::from_millis(100);
 /// A disk that hangs must not hold up a stop.
 const LAST_SAVE: Duration = Duration::from_secs(1);

@@ -36,7 +36,7 @@ struct Supervisor {
     interrupt: unix::Signal,
     hang_up: unix::Signal,
     stopping: bool,
-    /// Not waited for, since they are finishing their requests or may be stuck in the kernel.
+    /// Killed, but perhaps stuck in the kernel, so not waited for.
     dying: Vec<Child>,
 }
 
@@ -45,8 +45,6 @@ struct Supervisor {
 enum End {
     Exited,
     Stuck,
-    /// It alone was told to stop.
-    Stopping,
 }
 
 pub fn run() -> io::Result<ExitCode> {
@@ -106,16 +104,9 @@ impl Supervisor {
         let mut worker = spawn(theirs.into())?;
         let end = self.watch_worker(&worker, channel).await;
 
-        let Handover { restarts, predecessor, .. } = &mut self.handover;
-        // To wait for it would leave new connections in the backlog, and interception would lapse.
-        if end == End::Stopping {
-            (restarts.exited, *predecessor) =
-                (restarts.exited + 1, Some(("exited".into(), "told to stop".into())));
-            self.dying.push(worker);
-            return Ok(None);
-        }
         // Also one that has only closed its end. One that is exiting keeps its own status.
         let _ = worker.kill();
+        let Handover { restarts, predecessor, .. } = &mut self.handover;
         if end == End::Stuck {
             (restarts.stuck, *predecessor) =
                 (restarts.stuck + 1, Some(("stuck".into(), "killed".into())));
@@ -159,8 +150,6 @@ impl Supervisor {
                         }
                         Some(Message::Keep(ports)) => self.sockets.retain(|(port, _)| ports.contains(port)),
                         Some(Message::Loaded(files)) => (self.handover.last_good, has_loaded) = (Some(files), true),
-                        Some(Message::Stopping) if self.stopping => {}
-                        Some(Message::Stopping) => return End::Stopping,
                         None => return End::Exited,
                     }
                     continue;
@@ -178,6 +167,8 @@ impl Supervisor {
                 self.sk_lookup = Some(Err(Errno::CANCELED));
                 self.sockets.clear();
                 self.stopping = true;
+                // So the worker knows that no other will follow it.
+                let _ = lines.get_mut().shutdown().await;
             }
             let _ = kill_process(Pid::from_child(worker), forward);
         }

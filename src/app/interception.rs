@@ -45,7 +45,13 @@ impl Interception {
         }
     }
 
-    /// Resolves once the port is closed and this node has left the EndpointSlice.
+    /// The next worker needs this node's entry: while the local apiserver is away, it has no other
+    /// way to learn its address.
+    pub fn stay_published(&self) {
+        self.publisher.withdraws_at_stop.set(false);
+    }
+
+    /// Resolves once the port is closed and, unless it stays, this node has left the EndpointSlice.
     pub async fn stopped(&self) {
         for task in self.tasks.take() {
             let _ = task.await;

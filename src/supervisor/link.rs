@@ -49,8 +49,6 @@ pub enum Message {
     Attach,
     /// Keep intercepting this for [`INTERCEPT_PERIOD`].
     Intercept(Target),
-    /// It accepts no more connections, and exits once its requests have finished.
-    Stopping,
 }
 
 /// The name of a listening socket through reloads and restarts, even one for port 0.
@@ -92,6 +90,12 @@ impl Link {
         let sent =
             rustix::net::send(&self.0, &encode(message), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         !matches!(sent, Err(Errno::PIPE | Errno::CONNRESET))
+    }
+
+    /// False once the supervisor is stopping or gone, so that no worker will follow this one.
+    pub fn is_open(&self) -> bool {
+        let peeked = rustix::net::recv(&self.0, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        peeked == Err(Errno::AGAIN)
     }
 
     /// For a message that is answered with a socket.

@@ -39,13 +39,11 @@ pub async fn a_workers_restart_and_an_upgrade_keep_the_port(cluster: &mut Cluste
             .await;
         assert!(is_intercepted(&pod).await);
     }
-    // A silent client makes the stop last for longer than the port is held without renewals.
-    let silent = pod.dial().await.unwrap();
-    let stopping = old.signal_worker(Signal::TERM).await;
+    // To wait for a silent client would take longer than the port is held without renewals.
+    let _silent = pod.dial().await.unwrap();
+    old.signal_worker(Signal::TERM).await;
     sleep(PROMISED).await;
     assert!(is_intercepted(&pod).await);
-    assert!(fs::exists(format!("/proc/{stopping}")).unwrap());
-    drop(silent);
     let _new = Interceptor::start(cluster, 0, "").await;
     old.process.signal(Signal::TERM);
     wait::until("the old one exits", async || {

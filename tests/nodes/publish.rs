@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use apilane_kit::cluster::get;
+use apilane_kit::process::Signal;
 use apilane_kit::real::{APISERVERS, Cluster, program};
 use apilane_kit::wait;
 
@@ -33,6 +34,10 @@ pub async fn the_slice_lists_only_nodes_that_intercept_and_are_checked(cluster: 
         changes.iter().all(|line| line["published"] == true),
         "a new worker withdrew: {changes:?}"
     );
+    first.signal_worker(Signal::TERM).await;
+    wait::until("a third worker starts", async || first.logged("restarting the worker").len() == 2)
+        .await;
+    assert_eq!(listed(cluster).await, Some(vec![0, 1, 2]));
     killed.kill().await;
     await_listed(cluster, &[0, 2]).await;
     drop(stopped);

@@ -155,24 +155,26 @@ async fn a_planned_stop_sends_goaway_ends_watches_cleanly_and_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn a_worker_that_alone_is_told_to_stop_is_replaced_while_it_finishes() {
+async fn only_a_stop_of_the_whole_waits_for_a_lingering_client() {
     let cluster = Cluster::start();
     let settings = [("shutdown_timeout", "'10m'")];
-    let proxy = cluster.proxy_with(Mode::Tcp, &settings, &["--supervise"]).await;
+    let mut proxy = cluster.proxy_with(Mode::Tcp, &settings, &["--supervise"]).await;
     let lingering = cluster.client(&proxy);
     served_by(&lingering).await;
-    let mut watch = cluster.watch(&lingering).await;
 
-    let old = proxy.signal_worker(Signal::TERM).await;
+    proxy.signal_worker(Signal::TERM).await;
     proxy.wait_for_log("restarting the worker").await;
-    assert_eq!(proxy.logged("restarting the worker")[0]["end"], "told to stop");
-    served_by(&lingering.reconnected()).await;
-    assert_ne!(proxy.status().await["pid"], old);
-    watch.expect(cluster.store.touch("pods", "web")).await;
+    assert_eq!(proxy.logged("restarting the worker")[0]["end"], "exit status: 0");
+    let lingering = lingering.reconnected();
+    served_by(&lingering).await;
 
-    drop((watch, lingering));
-    wait::until("it is reaped", async || state_of(old).is_none()).await;
-    assert_eq!(proxy.metric(RESTARTS, &[("cause", "exited")]).await, 1.0);
+    proxy.process.signal(Signal::TERM);
+    let limits =
+        || Vec::from_iter(proxy.logged("shutting down").into_iter().map(|it| it["limit"].clone()));
+    wait::until("the second worker stops", async || limits().len() == 2).await;
+    assert_eq!(limits(), ["500ms", "600s"]);
+    drop(lingering);
+    assert!(proxy.process.exited(wait::DEADLINE).await.success());
 }
 
 #[tokio::test]
