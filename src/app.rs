@@ -107,7 +107,7 @@ async fn serve(
     let (config, files) = Config::load_from(&options.flags, handover.last_good.unwrap_or_default());
     let config = config?;
     #[cfg(target_env = "gnu")]
-    crate::net::heap::configure(config.threads);
+    crate::net::heap::configure();
     if config.intercept.is_some() && supervisor.is_some() {
         // While this is the only thread.
         sandbox::drop_capabilities()?;

@@ -6,19 +6,16 @@ use std::ffi::c_int;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use libc::{M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD};
+use libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::buffer;
 
-/// To be called before a second thread starts.
-pub fn configure(threads: usize) {
-    // A trim does most for the first thread's arena, and only shards would contend for it.
-    if threads == 1 {
-        mallopt(M_ARENA_MAX, 1);
-    }
+/// The other threads keep their own arenas. In a data thread's, each small part of a config that was
+/// loaded under load would hold a page.
+pub fn configure() {
     mallopt(M_TRIM_THRESHOLD, SLACK);
     // glibc no longer adapts this one once the other is set. Its own rule is half.
     mallopt(M_MMAP_THRESHOLD, SLACK / 2);
