@@ -193,7 +193,7 @@ impl App {
         let mut limit = self.cluster.config().shutdown_timeout;
         if self.has_successor().await {
             limit = limit.min(MAX_STOP_BEFORE_SUCCESSOR);
-            self.interception.stay_published();
+            self.interception.leave_to_successor();
         }
         let clients = self
             .shards

@@ -3,7 +3,7 @@
 //! The worker asks, and the supervisor renews the program's deadline. So the port goes back to the
 //! apiserver if either of them, or one of the worker's threads, stops running.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::time::Duration;
 
@@ -31,6 +31,8 @@ pub struct Interception {
     publisher: Publisher,
     /// Why the program is not attached.
     detached: RefCell<Option<String>>,
+    /// Another worker will take the port over from this one.
+    has_successor: Cell<bool>,
     /// The tasks that a stop waits for.
     tasks: RefCell<Vec<JoinHandle<()>>>,
 }
@@ -41,13 +43,15 @@ impl Interception {
             port,
             publisher: Publisher::new(cluster, port),
             detached: Some(status::NEEDS_RESTART.to_owned()).into(),
+            has_successor: Cell::new(false),
             tasks: RefCell::default(),
         }
     }
 
-    /// The next worker needs this node's entry: while the local apiserver is away, it has no other
-    /// way to learn its address.
-    pub fn stay_published(&self) {
+    /// To be called before a stop. The next worker needs this node's entry: while the local apiserver
+    /// is away, it has no other way to learn its address.
+    pub fn leave_to_successor(&self) {
+        self.has_successor.set(true);
         self.publisher.withdraws_at_stop.set(false);
     }
 
@@ -191,7 +195,14 @@ impl App {
             self.cluster.until(|| self.cluster.is_stopping()).await;
             sleep(LAST_ARRIVALS).await;
         };
-        accept(self.cluster, &socket, admit, closed).await;
+        // Clients dial again as soon as their watches end. A second watch that ended at once would
+        // make an informer list, so they are better off in the backlog.
+        let is_succeeded = || self.cluster.is_stopping() && self.interception.has_successor.get();
+        tokio::select! {
+            biased;
+            () = self.cluster.until(is_succeeded) => {}
+            () = accept(self.cluster, &socket, admit, closed) => {}
+        }
     }
 }
 

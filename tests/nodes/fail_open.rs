@@ -6,9 +6,12 @@ use std::time::Duration;
 use apilane_kit::process::{Signal, signal_id};
 use apilane_kit::real::{APISERVERS, Cluster};
 use apilane_kit::wait;
+use apilane_kit::watch::Watch;
 use tokio::time::sleep;
 
-use crate::support::{Interceptor, await_interception, is_intercepted, pod_at, read};
+use crate::support::{
+    Interceptor, await_interception, change, is_intercepted, pod_at, read, watch_from_now,
+};
 
 /// The longest that a frozen apilane may keep the port.
 const PROMISED: Duration = Duration::from_secs(2);
@@ -41,9 +44,19 @@ pub async fn a_workers_restart_and_an_upgrade_keep_the_port(cluster: &mut Cluste
     }
     // To wait for a silent client would take longer than the port is held without renewals.
     let _silent = pod.dial().await.unwrap();
+    let path = watch_from_now(&pod).await;
+    let mut watch = Watch::open(&pod, &path).await;
+    // apilane ends no watch in its first second.
+    sleep(Duration::from_secs(1)).await;
     old.signal_worker(Signal::TERM).await;
-    sleep(PROMISED).await;
-    assert!(is_intercepted(&pod).await);
+    watch.expect_end().await;
+    let again = pod.reconnected();
+    let (mut watch, ()) = tokio::join!(Watch::open(&again, &path), async {
+        sleep(PROMISED).await;
+        assert!(is_intercepted(&pod).await);
+    });
+    // So the old worker has not taken it.
+    watch.expect(change(&pod.reconnected()).await).await;
     let _new = Interceptor::start(cluster, 0, "").await;
     old.process.signal(Signal::TERM);
     wait::until("the old one exits", async || {
