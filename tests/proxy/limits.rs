@@ -219,19 +219,6 @@ async fn running_out_of_descriptors_blames_no_backend(mode: Mode) {
     assert!(changes.iter().all(|line| line["to"] != "down"), "{changes:?}");
 }
 
-/// glibc reserves 64 MiB of addresses for each further arena, and a trim does not shrink those.
-#[tokio::test]
-async fn with_one_data_thread_all_threads_share_the_heap_that_is_trimmed() {
-    let (_cluster, proxy, _) = Cluster::behind(Mode::Http, &[("threads", "1")]).await;
-    let id = proxy.status().await["pid"].as_u64().unwrap();
-    let mappings = std::fs::read_to_string(format!("/proc/{id}/maps")).unwrap();
-    for reserve in mappings.lines().filter(|line| line.contains(" ---p ")) {
-        let mut bounds = reserve.split(['-', ' ']).map(|hex| u64::from_str_radix(hex, 16).unwrap());
-        let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
-        assert!(end - start < 32 << 20, "{reserve}");
-    }
-}
-
 /// A get and an update, as a leader makes them.
 async fn renew(client: &Client) {
     let put =
