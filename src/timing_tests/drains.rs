@@ -1,5 +1,6 @@
 //! An apiserver that an operator has drained.
 
+use std::cell::Cell;
 use std::time::{Duration, SystemTime};
 
 use apilane_kit::cluster::{Mode, create, served_by};
@@ -137,4 +138,34 @@ fn in_tcp_mode_a_connection_closes_in_a_pause_or_else_at_the_deadline() {
         assert!(read.await.unwrap().is_err());
         assert!((14..17).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
     });
+}
+
+#[test]
+fn in_tcp_mode_a_client_with_a_steady_pace_is_not_closed_just_before_its_next_request() {
+    for gap in [100, 250, 500, 1000, 2000].map(Duration::from_millis) {
+        paused(async {
+            let (cluster, proxy) = start(Mode::Tcp).await;
+            let client = cluster.client(&proxy);
+            let mut watch = cluster.watch(&client).await;
+            let next_request = Cell::new(Instant::now());
+            let requests = async {
+                loop {
+                    served_by(&client).await;
+                    next_request.set(Instant::now() + gap);
+                    sleep(gap).await;
+                }
+            };
+            let margin = async {
+                while watch.next().await.is_ok() {}
+                next_request.get() - Instant::now()
+            };
+            let drained = [&cluster.a];
+            tokio::select! {
+                (margin, ()) = async { tokio::join!(margin, set_drains(&cluster, &proxy, &drained)) } => {
+                    assert!(margin >= gap / 4, "{margin:?} before the end of a gap of {gap:?}");
+                }
+                () = requests => {}
+            }
+        });
+    }
 }

@@ -165,8 +165,8 @@ impl Fleet {
         }
     }
 
-    /// How long a `tcp` connection to a drained backend must have been silent to be closed. Nothing
-    /// can ask its client to leave, and a pause is when a close is least likely to break a request.
+    /// How long the pauses of a `tcp` connection to a drained backend must be for it to be closed in
+    /// one. Nothing can ask its client to leave, and a close is least likely to break a request then.
     /// Ever shorter ones must do, until [`Self::must_close_connections`] accepts none at all.
     pub fn pause_to_close(&self, id: BackendId) -> Option<Duration> {
         let is_leaving = self.routing(id).drained

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::close::Close;
 use crate::net::relay::Side;
@@ -89,17 +89,29 @@ impl Evictor {
         let is_forced = self.must_close();
         let spread = self.cluster.fleet().drain_delay(self.backend);
         sleep(spread.mul_f32(fastrand::f32())).await;
-        let traffic = || self.from_client.get() + self.to_client.get();
+        let mut close_after = IDLE;
         while let Some(pause) = self.pause().filter(|_| !is_forced) {
-            let before = traffic();
-            let forced = self.cluster.until(|| self.must_close());
-            if timeout(pause, forced).await.is_ok()
-                || traffic() == before && !self.awaits_answer.get() && self.pause().is_some()
-            {
-                return true;
+            let (began, is_pause) = (Instant::now(), !self.awaits_answer.get());
+            tokio::select! {
+                biased;
+                () = self.next_read() => {
+                    // The first pause that will do is barely long enough, so a close at its end would
+                    // meet the client's next request. The middle of a later one is safer.
+                    if is_pause && began.elapsed() >= pause {
+                        close_after = pause / 2;
+                    }
+                }
+                () = self.cluster.until(|| self.must_close()) => return true,
+                () = sleep(close_after), if is_pause => return self.pause().is_some(),
             }
         }
         is_forced
+    }
+
+    fn next_read(&self) -> impl Future<Output = ()> {
+        let traffic = || self.from_client.get() + self.to_client.get();
+        let before = traffic();
+        poll_fn(move |_| if traffic() == before { Poll::Pending } else { Poll::Ready(()) })
     }
 
     fn interest(&self) -> Interest {
@@ -131,3 +143,7 @@ impl Evictor {
         self.cluster.fleet().must_close_connections(self.backend, self.version_was_unknown)
     }
 }
+
+/// The silence after which a connection that has shown no pauses is closed. It lies between whole
+/// seconds, at which clients' timers fire.
+const IDLE: Duration = Duration::from_millis(1500);
