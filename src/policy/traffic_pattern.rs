@@ -1,6 +1,7 @@
 //! What can be told of a `tcp` connection from the direction and size of what passes.
 //!
-//! Sizes only say when to ask for the canary, that a backend serves, and what to report. No cut rests on one.
+//! Sizes only say when to ask for the canary, that a backend serves, what to report, and at which
+//! moment to close a drained connection. They never decide whether to cut one.
 
 use std::time::Duration;
 
@@ -39,6 +40,12 @@ impl TrafficPattern {
 /// Whether a read of this length can be a TLS alert by itself, in either version of TLS.
 pub fn may_be_close_notify(length: usize) -> bool {
     matches!(length, 23 | 24 | 31)
+}
+
+/// Whether a read of this length can be one or two WINDOW_UPDATEs by themselves, in TLS 1.3. The
+/// apiserver sends those as it reads a request's body, long before it answers.
+pub fn may_be_window_updates(length: usize) -> bool {
+    matches!(length, 35 | 48 | 70)
 }
 
 /// An HTTP/2 WINDOW_UPDATE or RST_STREAM in a TLS 1.3 record. Neither expects an answer.

@@ -169,3 +169,22 @@ fn in_tcp_mode_a_client_with_a_steady_pace_is_not_closed_just_before_its_next_re
         });
     }
 }
+
+#[test]
+fn in_tcp_mode_a_window_update_is_not_taken_for_the_answer() {
+    paused(async {
+        let (cluster, proxy) = start(Mode::Tcp).await;
+        let stream = cluster.client(&proxy).dial().await.unwrap();
+        let (mut sender, connection) = h2::client::handshake(stream).await.unwrap();
+        tokio::spawn(connection);
+        set_drains(&cluster, &proxy, &[&cluster.a]).await;
+
+        let request = http::Request::get("https://kubernetes/version").body(()).unwrap();
+        let (answer, mut body) = sender.send_request(request, false).unwrap();
+        // Over half of the stand-in's window.
+        body.send_data(vec![0; 130 << 10].into(), false).unwrap();
+        sleep(Duration::from_secs(5)).await;
+        body.send_data(Default::default(), true).unwrap();
+        assert_eq!(answer.await.unwrap().status(), 200);
+    });
+}

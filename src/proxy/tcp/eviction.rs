@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::close::Close;
 use crate::net::relay::Side;
 use crate::policy::ids::BackendId;
-use crate::policy::traffic_pattern::{TrafficPattern, may_be_close_notify};
+use crate::policy::traffic_pattern::{TrafficPattern, may_be_close_notify, may_be_window_updates};
 use crate::upstream::cluster::{Cluster, Interest};
 use crate::upstream::guards::RequestGuard;
 
@@ -53,7 +53,7 @@ impl Evictor {
             }
             Side::Backend => {
                 self.to_client.update(|bytes| bytes + length as u64);
-                self.awaits_answer.set(false);
+                self.awaits_answer.update(|awaits| awaits && may_be_window_updates(length));
                 self.was_close_announced.set(may_be_close_notify(length));
                 request_guard.heard(pattern.backend_sent(length, Instant::now));
             }
