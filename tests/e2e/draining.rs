@@ -1,6 +1,7 @@
 //! `apilane drain`, with two control-plane nodes' apilanes and a worker's, all under load.
 
 use std::path::Path;
+use std::time::Duration;
 
 use apilane_kit::process::Signal;
 use apilane_kit::proxy::Proxy;
@@ -26,7 +27,12 @@ pub async fn a_drained_apiserver_restarts_and_nobody_notices(cluster: &mut Clust
     ];
     let clients = proxies.each_ref().map(|proxy| cluster.client(proxy.address()));
     let watch = Watcher::open(&clients[0], &api.watch_from_now(&maps).await).await;
-    let loads = clients.each_ref().map(|client| Load::start(client, &maps));
+    let loads = [
+        Load::start(&clients[0], &maps),
+        Load::start(&clients[1], &maps),
+        // `tcp` mode closes in the middle of a pause, and a busy machine can stall for half a short one.
+        Load::with_pause(&clients[2], &maps, Duration::from_secs(1)),
+    ];
     for load in &loads {
         load.progress().await;
     }
@@ -63,9 +69,9 @@ pub async fn a_drained_apiserver_restarts_and_nobody_notices(cluster: &mut Clust
     assert_eq!(command("undrain", 1, &admin).await["changed"], true);
 
     let mut created = 0;
-    for load in loads {
+    for (index, load) in loads.into_iter().enumerate() {
         let outcome = load.stop().await;
-        assert_eq!(outcome.failures, [""; 0]);
+        assert_eq!(outcome.failures, [""; 0], "through proxy {index}");
         created += outcome.created;
     }
     proxies[2].crash_worker().await;

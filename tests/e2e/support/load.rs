@@ -25,6 +25,10 @@ pub struct Outcome {
 
 impl Load {
     pub fn start(client: &Client, collection: &str) -> Self {
+        Self::with_pause(client, collection, Duration::from_millis(100))
+    }
+
+    pub fn with_pause(client: &Client, collection: &str, pause: Duration) -> Self {
         let (client, collection) = (client.clone(), collection.to_owned());
         let outcome = Arc::<Mutex<Outcome>>::default();
         let shared = outcome.clone();
@@ -40,7 +44,7 @@ impl Load {
                     let errors = answers.into_iter().filter_map(Result::err);
                     outcome.failures.extend(errors.map(|error| format!("{error:?}")));
                 }
-                sleep(PAUSE).await;
+                sleep(pause).await;
             }
         });
         Self { outcome, task }
@@ -59,5 +63,3 @@ impl Load {
         std::mem::take(&mut self.outcome.lock().unwrap())
     }
 }
-
-const PAUSE: Duration = Duration::from_millis(100);
