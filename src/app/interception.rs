@@ -48,11 +48,9 @@ impl Interception {
         }
     }
 
-    /// To be called before a stop. The next worker needs this node's entry: while the local apiserver
-    /// is away, it has no other way to learn its address.
+    /// To be called before a stop.
     pub fn leave_to_successor(&self) {
         self.has_successor.set(true);
-        self.publisher.withdraws_at_stop.set(false);
     }
 
     /// Resolves once the port is closed and, unless it stays, this node has left the EndpointSlice.
@@ -66,9 +64,9 @@ impl Interception {
 impl App {
     /// To be called after the other ports are bound, since the supervisor then drops its capabilities.
     pub(super) fn start_interception(&'static self) {
-        let Interception { publisher, detached, tasks, .. } = &self.interception;
+        let Interception { publisher, detached, has_successor, tasks, .. } = &self.interception;
         let port = || self.intercept_target().ok().map(|target| target.port);
-        tasks.borrow_mut().push(spawn_critical(publisher.run(port)));
+        tasks.borrow_mut().push(spawn_critical(publisher.run(port, has_successor)));
         if self.cluster.config().intercept.is_none() {
             return;
         }
@@ -197,10 +195,11 @@ impl App {
         };
         // Clients dial again as soon as their watches end. A second watch that ended at once would
         // make an informer list, so they are better off in the backlog.
-        let is_succeeded = || self.cluster.is_stopping() && self.interception.has_successor.get();
+        let is_handing_over =
+            || self.cluster.is_stopping() && self.interception.has_successor.get();
         tokio::select! {
             biased;
-            () = self.cluster.until(is_succeeded) => {}
+            () = self.cluster.until(is_handing_over) => {}
             () = accept(self.cluster, &socket, admit, closed) => {}
         }
     }

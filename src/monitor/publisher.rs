@@ -16,7 +16,6 @@ pub struct Publisher {
     cluster: &'static Cluster,
     intercepted: &'static InterceptedPort,
     pub is_listed: Cell<bool>,
-    pub withdraws_at_stop: Cell<bool>,
     /// Why this node is not listed, or cannot keep the slice.
     pub problem: RefCell<Option<String>>,
 }
@@ -32,18 +31,13 @@ struct Rounds {
 
 impl Publisher {
     pub fn new(cluster: &'static Cluster, intercepted: &'static InterceptedPort) -> Self {
-        Self {
-            cluster,
-            intercepted,
-            is_listed: Cell::new(false),
-            withdraws_at_stop: Cell::new(true),
-            problem: RefCell::default(),
-        }
+        Self { cluster, intercepted, is_listed: Cell::new(false), problem: RefCell::default() }
     }
 
     /// Ends when the proxy stops, after any withdrawal of this node's entry. `port` gives the one
-    /// that is intercepted at the moment.
-    pub async fn run(&self, port: impl Fn() -> Option<u16>) {
+    /// that is intercepted at the moment. The entry stays for a successor: while the local apiserver
+    /// is away, that has no other way to learn its address.
+    pub async fn run(&self, port: impl Fn() -> Option<u16>, has_successor: &Cell<bool>) {
         let client = SliceClient::new(self.cluster);
         let mut rounds =
             Rounds { client, peers: Peers::default(), is_forbidden: false, began: Instant::now() };
@@ -52,7 +46,7 @@ impl Publisher {
             () = self.cluster.until(|| self.cluster.is_stopping()) => {}
             () = self.follow(&mut rounds, port) => {}
         }
-        if self.withdraws_at_stop.get() && (self.is_wanted() || self.is_listed.get()) {
+        if !has_successor.get() && (self.is_wanted() || self.is_listed.get()) {
             let withdrawn = timeout(MAX_WITHDRAWAL, rounds.client.withdraw()).await;
             let late = |_| Err(SliceError::Other("no answer in time".to_owned()));
             if let Err(error) = withdrawn.unwrap_or_else(late) {
