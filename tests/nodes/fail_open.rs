@@ -34,7 +34,7 @@ pub async fn a_killed_or_frozen_apilane_loses_the_port(cluster: &mut Cluster) {
 }
 
 pub async fn a_workers_restart_and_an_upgrade_keep_the_port(cluster: &mut Cluster) {
-    let mut old = Interceptor::start_with_only(cluster, 0, "shutdown_timeout = '8s'").await;
+    let mut old = Interceptor::start_with_whole_config(cluster, 0, "shutdown_timeout = '8s'").await;
     let pod = pod_at(cluster, 0);
     for _ in 0..3 {
         let killed = old.signal_worker(Signal::KILL).await;

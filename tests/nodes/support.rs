@@ -21,10 +21,15 @@ pub struct Interceptor(Proxy);
 impl Interceptor {
     /// Returns once it has the port, and can use each apiserver that runs.
     pub async fn start(cluster: &mut Cluster, node: usize, config: &str) -> Self {
-        Self::start_with_only(cluster, node, &format!("shutdown_timeout = '200ms'\n{config}")).await
+        Self::start_with_whole_config(
+            cluster,
+            node,
+            &format!("shutdown_timeout = '200ms'\n{config}"),
+        )
+        .await
     }
 
-    pub async fn start_with_only(cluster: &mut Cluster, node: usize, config: &str) -> Self {
+    pub async fn start_with_whole_config(cluster: &mut Cluster, node: usize, config: &str) -> Self {
         let proxy = cluster.intercept(PROGRAM, node, config).await;
         for backend in NODES {
             if cluster.apiservers[backend].exit_status().is_none() {
