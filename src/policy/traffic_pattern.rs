@@ -37,15 +37,31 @@ impl TrafficPattern {
     }
 }
 
+/// How many more bytes the backend must send before it has begun to answer. Fewer can be the
+/// WINDOW_UPDATEs that it sends as it reads a request's body, long before it answers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AwaitedAnswer(u32);
+
+impl AwaitedAnswer {
+    pub fn after_request(self, length: usize) -> Self {
+        // Go sends at most two for each 4 KiB, which is under a 48th. Earlier bodies count towards
+        // the first, so even the smallest request can bring one.
+        let updates = (length / 48) as u32;
+        Self(self.0.max(CONTROL_FRAME as u32 + 1).saturating_add(updates))
+    }
+
+    pub fn after_backend_sent(self, length: usize) -> Self {
+        Self(self.0.saturating_sub(length as u32))
+    }
+
+    pub fn has_begun(self) -> bool {
+        self.0 == 0
+    }
+}
+
 /// Whether a read of this length can be a TLS alert by itself, in either version of TLS.
 pub fn may_be_close_notify(length: usize) -> bool {
     matches!(length, 23 | 24 | 31)
-}
-
-/// Whether a read of this length can be one or two WINDOW_UPDATEs by themselves, in TLS 1.3. The
-/// apiserver sends those as it reads a request's body, long before it answers.
-pub fn may_be_window_updates(length: usize) -> bool {
-    matches!(length, 35 | 48 | 70)
 }
 
 /// An HTTP/2 WINDOW_UPDATE or RST_STREAM in a TLS 1.3 record. Neither expects an answer.
@@ -68,6 +84,25 @@ mod tests {
         assert!(!pattern.backend_sent(1000, || began));
         assert!(!pattern.backend_sent(PING, || later));
         assert!(pattern.backend_sent(3000, || unreachable!("it has stopped reading the clock")));
+    }
+
+    #[test]
+    fn window_updates_are_no_answer_however_they_are_split_into_reads() {
+        for body in [100_usize, 4 << 10, 20 << 10, 3 << 20] {
+            let updates = CONTROL_FRAME * (2 * (body / 4096)).max(1);
+            for read in [CONTROL_FRAME, 157, updates] {
+                let reads = (0..updates).step_by(read).map(|at| read.min(updates - at));
+                let awaited = AwaitedAnswer::default().after_request(body);
+                let awaited = reads.fold(awaited, AwaitedAnswer::after_backend_sent);
+                assert!(!awaited.has_begun(), "{body} bytes, reads of {read}");
+                assert!(awaited.after_backend_sent(body).has_begun(), "{body} bytes");
+            }
+        }
+    }
+
+    #[test]
+    fn a_pong_answers_a_ping() {
+        assert!(AwaitedAnswer::default().after_request(PING).after_backend_sent(PING).has_begun());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::close::Close;
 use crate::net::relay::Side;
 use crate::policy::ids::BackendId;
-use crate::policy::traffic_pattern::{TrafficPattern, may_be_close_notify, may_be_window_updates};
+use crate::policy::traffic_pattern::{AwaitedAnswer, TrafficPattern, may_be_close_notify};
 use crate::upstream::cluster::{Cluster, Interest};
 use crate::upstream::guards::RequestGuard;
 
@@ -22,7 +22,7 @@ pub struct Evictor {
     pattern: Cell<TrafficPattern>,
     pub from_client: Cell<u64>,
     pub to_client: Cell<u64>,
-    awaits_answer: Cell<bool>,
+    answer: Cell<AwaitedAnswer>,
     was_close_announced: Cell<bool>,
 }
 
@@ -36,7 +36,7 @@ impl Evictor {
             pattern: Cell::default(),
             from_client: Cell::new(0),
             to_client: Cell::new(0),
-            awaits_answer: Cell::new(false),
+            answer: Cell::default(),
             was_close_announced: Cell::new(false),
         }
     }
@@ -47,13 +47,13 @@ impl Evictor {
             Side::Client => {
                 self.from_client.update(|bytes| bytes + length as u64);
                 if pattern.client_sent(length, Instant::now) {
-                    self.awaits_answer.set(true);
+                    self.answer.update(|answer| answer.after_request(length));
                     request_guard.expect_answer();
                 }
             }
             Side::Backend => {
                 self.to_client.update(|bytes| bytes + length as u64);
-                self.awaits_answer.update(|awaits| awaits && may_be_window_updates(length));
+                self.answer.update(|answer| answer.after_backend_sent(length));
                 self.was_close_announced.set(may_be_close_notify(length));
                 request_guard.heard(pattern.backend_sent(length, Instant::now));
             }
@@ -91,7 +91,7 @@ impl Evictor {
         sleep(spread.mul_f32(fastrand::f32())).await;
         let mut close_after = IDLE;
         while let Some(pause) = self.pause().filter(|_| !is_forced) {
-            let (began, is_pause) = (Instant::now(), !self.awaits_answer.get());
+            let (began, is_pause) = (Instant::now(), self.answer.get().has_begun());
             tokio::select! {
                 biased;
                 () = self.next_read() => {
