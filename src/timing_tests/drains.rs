@@ -133,7 +133,7 @@ fn in_tcp_mode_a_connection_closes_in_a_pause_or_else_at_the_deadline() {
         release.send(()).unwrap();
         assert_eq!(write.await.unwrap().status, 201);
         while watches[0].next().await.is_ok() {}
-        assert!(began.elapsed() < Duration::from_secs(5), "{:?}", began.elapsed());
+        assert!(began.elapsed() < Duration::from_secs(7), "{:?}", began.elapsed());
 
         assert!(read.await.unwrap().is_err());
         assert!((14..17).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
@@ -142,7 +142,7 @@ fn in_tcp_mode_a_connection_closes_in_a_pause_or_else_at_the_deadline() {
 
 #[test]
 fn in_tcp_mode_a_client_with_a_steady_pace_is_not_closed_just_before_its_next_request() {
-    for gap in [100, 250, 500, 1000, 2000].map(Duration::from_millis) {
+    for gap in [100, 250, 500, 1000, 1500, 2000].map(Duration::from_millis) {
         paused(async {
             let (cluster, proxy) = start(Mode::Tcp).await;
             let client = cluster.client(&proxy);

@@ -89,14 +89,14 @@ impl Evictor {
         let is_forced = self.must_close();
         let spread = self.cluster.fleet().drain_delay(self.backend);
         sleep(spread.mul_f32(fastrand::f32())).await;
-        let mut close_after = IDLE;
+        let mut close_after = MIN_IDLE.mul_f32(1.0 + fastrand::f32() / 2.0);
         while let Some(pause) = self.pause().filter(|_| !is_forced) {
             let (began, is_pause) = (Instant::now(), self.answer.get().has_begun());
             tokio::select! {
                 biased;
                 () = self.next_read() => {
-                    // The first pause that will do is barely long enough, so a close at its end would
-                    // meet the client's next request. The middle of a later one is safer.
+                    // `pause` shrinks until it is just under the client's own. To close after that long
+                    // would be to close just as the client sends its next request.
                     if is_pause && began.elapsed() >= pause {
                         close_after = pause / 2;
                     }
@@ -144,6 +144,6 @@ impl Evictor {
     }
 }
 
-/// The silence after which a connection that has shown no pauses is closed. It lies between whole
-/// seconds, at which clients' timers fire.
-const IDLE: Duration = Duration::from_millis(1500);
+/// The least silence after which a connection that has shown no pauses is closed. It outlasts the 2 s
+/// between a leader's renewals. The real one is random, so that it matches no client's timer.
+const MIN_IDLE: Duration = Duration::from_millis(2500);
