@@ -28,7 +28,7 @@ pub struct Callers {
 
 /// A handle to one caller's counts. An answer holds it for as long as it lasts, and so needs no more
 /// lookups. It counts nothing once that caller is evicted.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Usage {
     rows: Rc<RefCell<Vec<Row>>>,
     index: u32,
@@ -124,9 +124,8 @@ impl Usage {
     }
 
     fn update(&self, change: impl FnOnce(&mut Row)) {
-        if let Some(row) = self.rows.borrow_mut().get_mut(self.index as usize)
-            && row.generation == self.generation
-        {
+        let row = &mut self.rows.borrow_mut()[self.index as usize];
+        if row.generation == self.generation {
             change(row);
         }
     }
