@@ -13,8 +13,8 @@ use tokio::time::sleep;
 
 use super::buffer;
 
-/// The other threads keep their own arenas, although a trim leaves up to [`SLACK`] at the end of each.
-/// In a data thread's arena, each small part of a config that was reloaded under load would hold a page.
+/// It sets no limit on arenas, although a trim leaves up to [`SLACK`] at the end of each. In an arena
+/// shared with a data thread, each small part of a config that was reloaded under load would hold a page.
 pub fn configure() {
     mallopt(M_TRIM_THRESHOLD, SLACK);
     // glibc no longer adapts this one once the other is set. Its own rule is half.
