@@ -6,15 +6,15 @@ use std::ffi::c_int;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD};
+use libc::{M_MMAP_THRESHOLD, M_TOP_PAD, M_TRIM_THRESHOLD};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::buffer;
 
-/// It sets no limit on arenas, although a trim leaves up to [`SLACK`] at the end of each. In an arena
-/// shared with a data thread, each small part of a config that was reloaded under load would hold a page.
+/// It sets no limit on arenas. In an arena shared with a data thread, each small part of a config that
+/// was reloaded under load would hold a page.
 pub fn configure() {
     mallopt(M_TRIM_THRESHOLD, SLACK);
     // glibc no longer adapts this one once the other is set. Its own rule is half.
@@ -25,10 +25,29 @@ pub fn configure() {
 pub async fn keep_trimmed(runtimes: Vec<Handle>) {
     loop {
         sleep(INTERVAL).await;
-        // In a task of its own, since tokio panics if the system refuses it a thread.
-        let _ = tokio::spawn(empty_thread_caches(runtimes.clone())).await;
-        malloc_trim(0);
+        trim(&runtimes).await;
     }
+}
+
+async fn trim(runtimes: &[Handle]) {
+    // In a task of its own, since tokio panics if the system refuses it a thread.
+    let _ = tokio::spawn(empty_thread_caches(runtimes.to_vec())).await;
+    shrink_arenas(runtimes).await;
+    malloc_trim(0);
+}
+
+/// `malloc_trim` returns the free end of the main arena alone. Each other thread's would keep up to
+/// [`SLACK`], since glibc shrinks those only as it frees a large block, and only past the threshold.
+async fn shrink_arenas(runtimes: &[Handle]) {
+    let mut blocks = Vec::new();
+    for runtime in runtimes {
+        blocks.extend(runtime.spawn(async { Vec::<u8>::with_capacity(LARGE_BLOCK) }).await);
+    }
+    mallopt(M_TRIM_THRESHOLD, 0);
+    mallopt(M_TOP_PAD, 0);
+    drop(blocks);
+    mallopt(M_TOP_PAD, DEFAULT_TOP_PAD);
+    mallopt(M_TRIM_THRESHOLD, SLACK);
 }
 
 /// A trim skips the freed blocks that glibc keeps for each thread. After a peak those lie all over
@@ -66,11 +85,60 @@ unsafe extern "C" {
 /// Free memory that may stay until the next trim: the windows of a few lists.
 const SLACK: c_int = 4 << 20;
 const INTERVAL: Duration = Duration::from_secs(10);
+/// glibc's `FASTBIN_CONSOLIDATION_THRESHOLD`.
+const LARGE_BLOCK: usize = 64 << 10;
+const DEFAULT_TOP_PAD: c_int = 128 << 10;
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+    use std::{env, fs, future};
+
+    use tokio::runtime::Builder;
+
     use super::*;
     use crate::net::buffer::Buffer;
+
+    #[tokio::test]
+    async fn another_threads_slack_stays_until_a_trim_and_no_longer() {
+        if !is_alone_in_process() {
+            return;
+        }
+        configure();
+        let runtime = Builder::new_current_thread().build().unwrap();
+        let other = [runtime.handle().clone()];
+        thread::spawn(move || runtime.block_on(future::pending::<()>()));
+        trim(&other).await;
+
+        let (at_rest, peak) = (anonymous_kib(), 3 << 10);
+        // Twice, since a trim changes the thresholds for a moment.
+        for _ in 0..2 {
+            let fill = async move { drop(vec![vec![1_u8; 4 << 10]; peak / 4]) };
+            other[0].spawn(fill).await.unwrap();
+            assert!(anonymous_kib() > at_rest + peak * 2 / 3);
+            trim(&other).await;
+            assert!(anonymous_kib() < at_rest + peak / 3);
+        }
+    }
+
+    /// If other tests share this heap, it runs the calling test in a new process and returns false.
+    fn is_alone_in_process() -> bool {
+        const ALONE: &str = "APILANE_TEST_ALONE";
+        if env::var_os(ALONE).is_some() {
+            return true;
+        }
+        let mut test = Command::new(env::current_exe().unwrap());
+        test.args(["--exact", thread::current().name().unwrap()]).env(ALONE, "1");
+        let report = String::from_utf8(test.output().unwrap().stdout).unwrap();
+        assert!(report.contains("ok. 1 passed"), "{report}");
+        false
+    }
+
+    fn anonymous_kib() -> usize {
+        let totals = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+        let rest = totals.split_once("Anonymous:").unwrap().1;
+        rest.split_whitespace().next().unwrap().parse().unwrap()
+    }
 
     #[tokio::test]
     async fn spare_buffers_are_freed_and_one_in_use_keeps_its_bytes() {
