@@ -6,6 +6,7 @@
 //! | Which backend gets new work, and when must work leave one? | [`fleet`] |
 //! | May a request be sent again? | [`retry`] |
 //! | Where and from what position does a watch continue? | [`watch`] |
+//! | At which moment is a drained `tcp` connection closed? | [`idle_limit`] |
 //! | Which incident did a client suffer from? | [`incidents`] |
 //! | When is a discovered backend forgotten? | [`discovered`] |
 //! | Where does an intercepted connection go, and how much may its source hold? | [`intercept`] |
@@ -18,6 +19,7 @@ pub mod dead_groups;
 pub mod discovered;
 pub mod fleet;
 pub mod health;
+pub mod idle_limit;
 pub mod ids;
 pub mod incidents;
 pub mod intercept;

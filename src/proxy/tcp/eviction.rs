@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::close::Close;
 use crate::net::relay::Side;
+use crate::policy::idle_limit::IdleLimit;
 use crate::policy::ids::BackendId;
 use crate::policy::traffic_pattern::{AwaitedAnswer, TrafficPattern, may_be_close_notify};
 use crate::upstream::cluster::{Cluster, Interest};
@@ -89,20 +90,18 @@ impl Evictor {
         let is_forced = self.must_close();
         let spread = self.cluster.fleet().drain_delay(self.backend);
         sleep(spread.mul_f32(fastrand::f32())).await;
-        let mut close_after = MIN_IDLE.mul_f32(1.0 + fastrand::f32() / 2.0);
+        let mut limit = IdleLimit::new(fastrand::f32());
         while let Some(pause) = self.pause().filter(|_| !is_forced) {
             let (began, is_pause) = (Instant::now(), self.answer.get().has_begun());
             tokio::select! {
                 biased;
                 () = self.next_read() => {
-                    // `pause` shrinks until it is just under the client's own. To close after that long
-                    // would be to close just as the client sends its next request.
-                    if is_pause && began.elapsed() >= pause {
-                        close_after = pause / 2;
+                    if is_pause {
+                        limit.record_pause(began.elapsed(), pause);
                     }
                 }
                 () = self.cluster.until(|| self.must_close()) => return true,
-                () = sleep(close_after), if is_pause => return self.pause().is_some(),
+                () = sleep(limit.duration()), if is_pause => return self.pause().is_some(),
             }
         }
         is_forced
@@ -143,7 +142,3 @@ impl Evictor {
         self.cluster.fleet().must_close_connections(self.backend, self.version_was_unknown)
     }
 }
-
-/// The least silence after which a connection that has shown no pauses is closed. It outlasts the 2 s
-/// between a leader's renewals. The real one is random, so that it matches no client's timer.
-const MIN_IDLE: Duration = Duration::from_millis(2500);
