@@ -31,42 +31,43 @@ pub async fn keep_trimmed(runtimes: Vec<Handle>) {
 
 async fn trim(runtimes: &[Handle]) {
     // In a task of its own, since tokio panics if the system refuses it a thread.
-    let _ = tokio::spawn(empty_thread_caches(runtimes.to_vec())).await;
-    shrink_arenas(runtimes).await;
+    let _ = tokio::spawn(trim_threads(runtimes.to_vec())).await;
     malloc_trim(0);
 }
 
-/// `malloc_trim` returns the free end of the main arena alone. Each other thread's would keep up to
-/// [`SLACK`], since glibc shrinks those only as it frees a large block, and only past the threshold.
-async fn shrink_arenas(runtimes: &[Handle]) {
+/// Releases what `malloc_trim` skips: each thread's cache, and the free end of its arena.
+async fn trim_threads(runtimes: Vec<Handle>) {
+    let take_blocks = || (take_cached_blocks(), Vec::with_capacity(LARGE_BLOCK));
     let mut blocks = Vec::new();
     for runtime in runtimes {
-        blocks.extend(runtime.spawn(async { Vec::<u8>::with_capacity(LARGE_BLOCK) }).await);
-    }
-    mallopt(M_TRIM_THRESHOLD, 0);
-    mallopt(M_TOP_PAD, 0);
-    drop(blocks);
-    mallopt(M_TOP_PAD, DEFAULT_TOP_PAD);
-    mallopt(M_TRIM_THRESHOLD, SLACK);
-}
-
-/// A trim skips the freed blocks that glibc keeps for each thread. After a peak those lie all over
-/// the heap, and hold about 1 MiB of pages for each thread. Only a thread's exit empties its cache,
-/// so the blocks are freed again on a thread that exits.
-async fn empty_thread_caches(runtimes: Vec<Handle>) {
-    let mut blocks = Vec::new();
-    for runtime in runtimes {
-        let empty = async {
+        let take = async move {
             buffer::free_spares();
-            take_cached_blocks()
+            take_blocks()
         };
-        blocks.extend(runtime.spawn(empty).await);
+        blocks.extend(runtime.spawn(take).await);
     }
     let free = move || {
-        blocks.push(take_cached_blocks());
-        thread::Builder::new().spawn(|| drop(blocks)).map(JoinHandle::join)
+        let (cached, large) = blocks.into_iter().chain([take_blocks()]).unzip();
+        free_uncached(cached);
+        shrink_arenas(large);
     };
     let _ = spawn_blocking(free).await;
+}
+
+/// After a peak the cached blocks lie all over the heap, and hold about 1 MiB of pages for each thread.
+/// Only a thread's exit empties its cache, so they are freed on a thread that exits.
+fn free_uncached(blocks: Vec<Vec<[Vec<u8>; 7]>>) {
+    let _ = thread::Builder::new().spawn(|| drop(blocks)).map(JoinHandle::join);
+}
+
+/// Each thread's arena would keep up to [`SLACK`] for as long as it is at rest. glibc shrinks one only as
+/// it frees a large block there, and only past the thresholds.
+fn shrink_arenas(large_blocks: Vec<Vec<u8>>) {
+    mallopt(M_TRIM_THRESHOLD, 0);
+    mallopt(M_TOP_PAD, 0);
+    drop(large_blocks);
+    mallopt(M_TOP_PAD, DEFAULT_TOP_PAD);
+    mallopt(M_TRIM_THRESHOLD, SLACK);
 }
 
 /// glibc caches seven blocks of each of these sizes.
@@ -151,7 +152,7 @@ mod tests {
         buffers[0].consumed(1);
         assert_eq!(buffer::spares(), 1);
 
-        empty_thread_caches(vec![Handle::current()]).await;
+        trim(&[Handle::current()]).await;
         assert_eq!((buffer::spares(), buffers[1].unread()), (0, &b"b"[..]));
     }
 
