@@ -38,7 +38,8 @@ impl TrafficPattern {
 }
 
 /// How many more bytes the backend must send before it has begun to answer. Fewer can be the
-/// WINDOW_UPDATEs that it sends as it reads a request's body, long before it answers.
+/// WINDOW_UPDATEs that it sends as it reads a request's body, long before it answers. A short answer
+/// to a large request looks the same, so that connection may stay until the drain's deadline.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AwaitedAnswer(u32);
 
