@@ -70,13 +70,14 @@ fn shrink_arenas(large_blocks: Vec<Vec<u8>>) {
     mallopt(M_TRIM_THRESHOLD, SLACK);
 }
 
-/// glibc caches seven blocks of each of these sizes.
+/// Up to 2.42, glibc caches seven blocks of each of these sizes. Later ones keep more, which stay.
 fn take_cached_blocks() -> Vec<[Vec<u8>; 7]> {
     (24..=1032).step_by(16).map(|size| std::array::from_fn(|_| Vec::with_capacity(size))).collect()
 }
 
-// SAFETY: these are glibc's signatures. Both take the allocator's locks, and have no preconditions.
-// No crate offers them as safe.
+// SAFETY: these are glibc's signatures. Neither has preconditions, and no crate offers them as safe.
+// Other arenas read the settings without `mallopt`'s lock. Those that change while threads run are
+// single words, which only say how much to map or return, and any mix of their values is valid.
 #[allow(unsafe_code)]
 unsafe extern "C" {
     safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
@@ -109,17 +110,15 @@ mod tests {
         let runtime = Builder::new_current_thread().build().unwrap();
         let other = [runtime.handle().clone()];
         thread::spawn(move || runtime.block_on(future::pending::<()>()));
+        // It must put the thresholds back.
         trim(&other).await;
 
         let (at_rest, peak) = (anonymous_kib(), 3 << 10);
-        // Twice, since a trim changes the thresholds for a moment.
-        for _ in 0..2 {
-            let fill = async move { drop(vec![vec![1_u8; 4 << 10]; peak / 4]) };
-            other[0].spawn(fill).await.unwrap();
-            assert!(anonymous_kib() > at_rest + peak * 2 / 3);
-            trim(&other).await;
-            assert!(anonymous_kib() < at_rest + peak / 3);
-        }
+        let fill = async move { drop(vec![vec![1_u8; 4 << 10]; peak / 4]) };
+        other[0].spawn(fill).await.unwrap();
+        assert!(anonymous_kib() > at_rest + peak * 2 / 3);
+        trim(&other).await;
+        assert!(anonymous_kib() < at_rest + peak / 3);
     }
 
     /// If other tests share this heap, it runs the calling test in a new process and returns false.
