@@ -1,5 +1,5 @@
 //! How long a `tcp` connection to a drained backend must be silent before it is closed. A close
-//! that crosses a request fails it, so the aim is the middle of one of the client's pauses.
+//! that crosses a request fails it, so the aim is a moment well inside one of the client's pauses.
 
 use std::time::Duration;
 

@@ -11,6 +11,7 @@ use apilane_kit::traffic::Traffic;
 use apilane_kit::wait;
 use serde_json::json;
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::{Cluster, paused};
@@ -168,6 +169,26 @@ fn in_tcp_mode_a_client_with_a_steady_pace_is_not_closed_just_before_its_next_re
             }
         });
     }
+}
+
+#[test]
+fn in_tcp_mode_idle_connections_close_after_silences_that_differ() {
+    paused(async {
+        let (cluster, proxy) = start(Mode::Tcp).await;
+        cluster.a.set(|settings| settings.cache_stuck_at = Some(0));
+        let mut ends = JoinSet::new();
+        for _ in 0..40 {
+            let mut watch = cluster.watch(&cluster.client(&proxy)).await;
+            ends.spawn(async move {
+                while watch.next().await.is_ok() {}
+                Instant::now()
+            });
+        }
+        set_drains(&cluster, &proxy, &[&cluster.a]).await;
+        let ends = ends.join_all().await;
+        let span = *ends.iter().max().unwrap() - *ends.iter().min().unwrap();
+        assert!(span > Duration::from_millis(600), "{span:?}");
+    });
 }
 
 #[test]
