@@ -29,6 +29,7 @@ mod hangs;
 mod health;
 mod incidents;
 mod intercept;
+mod named_certificates;
 mod outage;
 mod overload;
 mod proxy;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use apilane_kit::client::Protocol;
 use apilane_kit::cluster::{Config, Mode, PODS, get, named, restart, served_by};
-use apilane_kit::standin::{Answer, Fault, StandIn};
+use apilane_kit::standin::{Answer, Fault};
 use apilane_kit::traffic::LEASE;
 use apilane_kit::wait;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -173,17 +173,6 @@ fn answers_that_a_client_does_not_read_count_against_it() {
         assert_eq!([count(200, true), count(429, true), count(429, false)], [4, 32, 14]);
         sleep(Duration::from_secs(301)).await;
         served_by(&client).await;
-    });
-}
-
-#[test]
-fn a_made_up_name_is_not_passed_through_while_no_apiserver_can_be_asked() {
-    paused(async {
-        let (cluster, proxy, client) = Cluster::behind(Mode::Http, INTERCEPT).await;
-        cluster.all().into_iter().for_each(StandIn::freeze);
-        let error = client.server_name("made.up", &cluster.pki.ca).dial().await.unwrap_err();
-        assert!(error.to_string().contains("not valid for name"), "{error}");
-        assert_eq!(proxy.metric("apilane_connections_total", &[("mode", "tcp")]).await, 0.0);
     });
 }
 

@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::pin::pin;
 use std::time::Duration;
 
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -15,6 +16,7 @@ use tokio::time::{Instant, timeout};
 use crate::config::Mode;
 use crate::config::keys::ListenerIdentity;
 use crate::policy::fleet::balance::Constraints;
+use crate::policy::ids::{BackendId, BackendSet};
 use crate::tls::client::BackendTrust;
 use crate::upstream::cluster::Cluster;
 use crate::upstream::dialer::{Dialer, Purpose};
@@ -45,7 +47,7 @@ impl NamedCertificates {
         let ours = &keys.serving.cert[0];
         let asked = async {
             let _turn = self.asking.lock().await;
-            ask(cluster, &server_name, ours).await
+            ask_any(cluster, BackendSet::default(), &server_name, ours).await
         };
         let guess = || self.has_found_any.get() && !is_valid_for(ours, &server_name);
         let (has, holds) = match timeout(TIME_LIMIT, asked).await {
@@ -63,12 +65,34 @@ impl NamedCertificates {
     }
 }
 
-async fn ask(
+/// An apiserver may have failed since its last probe, so the next is asked too if one fails or is slow.
+async fn ask_any(
     cluster: &Cluster,
+    mut asked: BackendSet,
     name: &ServerName<'static>,
     ours: &CertificateDer<'_>,
 ) -> Option<bool> {
-    let id = cluster.fleet().pick(&Constraints::default())?;
+    let id = cluster.fleet().pick(&Constraints { excluded: asked, ..Constraints::default() })?;
+    asked.insert(id);
+    let mut first = pin!(ask(cluster, id, name, ours));
+    let others = || Box::pin(ask_any(cluster, asked, name, ours));
+    match timeout(HEDGE_AFTER, &mut first).await {
+        Ok(Some(has)) => Some(has),
+        Ok(None) => others().await,
+        Err(_) => tokio::select! {
+            Some(has) = first => Some(has),
+            Some(has) = others() => Some(has),
+            else => None,
+        },
+    }
+}
+
+async fn ask(
+    cluster: &Cluster,
+    id: BackendId,
+    name: &ServerName<'static>,
+    ours: &CertificateDer<'_>,
+) -> Option<bool> {
     let shown_for = async |name: &ServerName<'static>| {
         // The certificate may be any CA's, and nothing is sent.
         let mut trust = BackendTrust::new(None, name.clone());
@@ -90,6 +114,7 @@ fn is_valid_for(leaf: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
 }
 
 const TIME_LIMIT: Duration = Duration::from_secs(1);
+const HEDGE_AFTER: Duration = Duration::from_millis(250);
 const ANSWER_HOLDS: Duration = Duration::from_secs(60);
 const GUESS_HOLDS: Duration = Duration::from_secs(5);
 const MAX_NAMES: usize = 1024;

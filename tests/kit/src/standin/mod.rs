@@ -29,7 +29,7 @@ pub use self::auth::{HeaderNames, User};
 pub use self::script::{Fault, Seen};
 pub use self::store::Store;
 use crate::network::Network;
-use crate::pki::{Authority, Pki};
+use crate::pki::{Authority, Credential, Pki};
 
 /// The header in which a stand-in signs its answers with its address.
 pub const SERVED_BY: &str = "x-served-by";
@@ -163,6 +163,11 @@ impl StandIn {
     pub fn trust(&self, clients: &[&Authority], front_proxies: &[&Authority]) {
         self.shared.authenticator.trust(clients, front_proxies);
         self.shared.acceptor.ask_for(&[clients, front_proxies].concat());
+    }
+
+    /// Like `--tls-sni-cert-key`.
+    pub fn add_certificate(&self, name: &str, credential: &Credential) {
+        self.shared.acceptor.add_certificate(name, credential);
     }
 
     /// Like SIGKILL.

@@ -1,11 +1,14 @@
 //! The TLS side of a stand-in.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme};
 use tokio_rustls::{Accept, TlsAcceptor};
 
@@ -14,13 +17,18 @@ use crate::pki::{Authority, Credential, crypto};
 
 /// A TLS acceptor whose CAs can change, as when an apiserver reloads them.
 pub(super) struct Acceptor {
-    own: Credential,
+    own: Arc<Certificates>,
     current: Mutex<TlsAcceptor>,
 }
 
 impl Acceptor {
     pub(super) fn new(own: Credential, cas: &[&Authority]) -> Self {
+        let own = Arc::new(Certificates { usual: certified(&own), named: Mutex::default() });
         Self { current: acceptor(&own, cas).into(), own }
+    }
+
+    pub(super) fn add_certificate(&self, name: &str, credential: &Credential) {
+        self.own.named.lock().unwrap().insert(name.to_owned(), certified(credential));
     }
 
     pub(super) fn ask_for(&self, cas: &[&Authority]) {
@@ -32,17 +40,34 @@ impl Acceptor {
     }
 }
 
-fn acceptor(own: &Credential, cas: &[&Authority]) -> TlsAcceptor {
+fn acceptor(own: &Arc<Certificates>, cas: &[&Authority]) -> TlsAcceptor {
     let subjects = cas.iter().flat_map(|ca| ca.roots().subjects()).collect();
     let verifier = AnyCertificate(crypto().signature_verification_algorithms, subjects);
     let mut config = ServerConfig::builder_with_provider(crypto())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_client_cert_verifier(Arc::new(verifier))
-        .with_single_cert(own.chain.clone(), own.key())
-        .unwrap();
+        .with_cert_resolver(own.clone());
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Arc::new(config).into()
+}
+
+/// The serving certificate, and those for particular names.
+#[derive(Debug)]
+struct Certificates {
+    usual: Arc<CertifiedKey>,
+    named: Mutex<HashMap<String, Arc<CertifiedKey>>>,
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let named = self.named.lock().unwrap();
+        Some(hello.server_name().and_then(|name| named.get(name)).unwrap_or(&self.usual).clone())
+    }
+}
+
+fn certified(own: &Credential) -> Arc<CertifiedKey> {
+    CertifiedKey::from_der(own.chain.clone(), own.key(), &crypto()).unwrap().into()
 }
 
 /// A verifier that takes any certificate, since the apiserver judges it only when a request comes.

@@ -1,0 +1,60 @@
+//! Intercepted clients of a name for which the apiservers have a certificate of its own.
+
+use std::time::Duration;
+
+use apilane_kit::client::Client;
+use apilane_kit::cluster::{Config, Mode, served_by};
+use apilane_kit::pki::Authority;
+use apilane_kit::standin::StandIn;
+use tokio::time::sleep;
+
+use super::{Cluster, paused};
+
+const INTERCEPT: Config = &[("intercept", "{}")];
+
+/// Gives the apiservers a certificate for `name`. The client trusts no other.
+fn client_of_name(cluster: &Cluster, client: &Client, name: &str) -> Client {
+    let public = Authority::root("public");
+    let certificate = public.server(&[name]);
+    cluster.all().into_iter().for_each(|server| server.add_certificate(name, &certificate));
+    client.reconnected().server_name(name, &public)
+}
+
+#[test]
+fn a_new_name_keeps_its_certificate_when_apiservers_have_just_failed() {
+    let faults: [fn(&mut StandIn); 3] = [StandIn::kill, |it| it.freeze(), |it| it.vanish()];
+    for fault in faults {
+        paused(async {
+            let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, INTERCEPT).await;
+            let named = client_of_name(&cluster, &client, "api.example.com");
+            fault(&mut cluster.a);
+            fault(&mut cluster.b);
+            assert_eq!(served_by(&named).await, cluster.c.address());
+        });
+    }
+}
+
+#[test]
+fn a_slow_answer_counts_although_others_were_asked_meanwhile() {
+    paused(async {
+        let (cluster, _proxy, client) = Cluster::behind(Mode::Http, INTERCEPT).await;
+        let named = client_of_name(&cluster, &client, "api.example.com");
+        cluster.all().into_iter().for_each(StandIn::freeze);
+        let thaw = async {
+            sleep(Duration::from_millis(900)).await;
+            cluster.a.thaw();
+        };
+        assert_eq!(tokio::join!(served_by(&named), thaw).0, cluster.a.address());
+    });
+}
+
+#[test]
+fn a_made_up_name_is_not_passed_through_while_no_apiserver_can_be_asked() {
+    paused(async {
+        let (cluster, proxy, client) = Cluster::behind(Mode::Http, INTERCEPT).await;
+        cluster.all().into_iter().for_each(StandIn::freeze);
+        let error = client.server_name("made.up", &cluster.pki.ca).dial().await.unwrap_err();
+        assert!(error.to_string().contains("not valid for name"), "{error}");
+        assert_eq!(proxy.metric("apilane_connections_total", &[("mode", "tcp")]).await, 0.0);
+    });
+}
