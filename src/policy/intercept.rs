@@ -59,7 +59,7 @@ pub fn name_to_check<'a>(hello: &'a ClientHello, origin: Origin, usual: &str) ->
 pub fn route(hello: &ClientHello, origin: Origin, has_own_certificate: bool) -> Route {
     let is_pinned = hello.is_direct || hello.is_relayed;
     match origin {
-        Origin::ThisNode | Origin::Peer if hello.is_direct => Route::Splice,
+        Origin::ThisNode | Origin::Peer if is_pinned => Route::Splice,
         Origin::ThisNode if hello.server_name.as_deref() == Some(LOOPBACK_CLIENT) => Route::Splice,
         _ if has_own_certificate && is_pinned => Route::Splice,
         _ if has_own_certificate => Route::Relay,
@@ -109,6 +109,13 @@ mod tests {
                 assert!(matches!(route, Route::Splice | Route::Terminate { is_pinned: true }));
             }
         }
+    }
+
+    #[test]
+    fn what_a_peer_has_relayed_is_not_judged_again() {
+        let relayed = ClientHello { is_relayed: true, ..named("api.example.com") };
+        assert_eq!(name_to_check(&relayed, Origin::Peer, "kubernetes"), None);
+        assert_eq!(route(&relayed, Origin::Peer, false), Route::Splice);
     }
 
     #[test]
