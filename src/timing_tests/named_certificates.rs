@@ -6,6 +6,7 @@ use apilane_kit::client::Client;
 use apilane_kit::cluster::{Config, Mode, served_by};
 use apilane_kit::pki::Authority;
 use apilane_kit::standin::StandIn;
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::{Cluster, paused};
@@ -45,6 +46,24 @@ fn a_slow_answer_counts_although_others_were_asked_meanwhile() {
             cluster.a.thaw();
         };
         assert_eq!(tokio::join!(served_by(&named), thaw).0, cluster.a.address());
+    });
+}
+
+#[test]
+fn a_name_that_one_thread_has_learned_is_known_to_the_other_in_an_outage() {
+    paused(async {
+        let config = [INTERCEPT, &[("threads", "2")]].concat();
+        let (mut cluster, proxy, client) = Cluster::behind(Mode::Http, &config).await;
+        let first = client_of_name(&cluster, &client, "kubernetes.default.svc");
+        served_by(&first).await;
+        cluster.kill_all();
+        let [one, two] = [(); 2].map(|()| first.reconnected());
+        let recover = async {
+            sleep(Duration::from_secs(2)).await;
+            assert_eq!(proxy.status().await["thread_connections"], json!([1, 1]));
+            cluster.a.restart();
+        };
+        tokio::join!(served_by(&one), served_by(&two), recover);
     });
 }
 

@@ -3,41 +3,34 @@
 //!
 //! It asks an apiserver, because the flag names files, and the names in those can change at any time.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::pin::pin;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::io::AsyncWriteExt;
-use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::config::Mode;
 use crate::config::keys::ListenerIdentity;
+use crate::lock::lock;
 use crate::policy::fleet::balance::Constraints;
 use crate::policy::ids::{BackendId, BackendSet};
 use crate::tls::client::BackendTrust;
 use crate::upstream::cluster::Cluster;
 use crate::upstream::dialer::{Dialer, Purpose};
 
-/// What is known of the names that clients have lately used.
+/// What all threads know of the names that clients have lately used.
 #[derive(Default)]
 pub struct NamedCertificates {
-    /// Each answer, and until when it holds.
-    names: RefCell<HashMap<String, (bool, Instant)>>,
-    /// Until then, no guess may let a client hide its address behind a name that it has made up.
-    has_found_any: Cell<bool>,
+    known: Mutex<Known>,
     /// One question at a time, since each costs an apiserver a handshake.
-    asking: Mutex<()>,
+    asking: tokio::sync::Mutex<()>,
 }
 
 impl NamedCertificates {
     pub async fn has(&self, cluster: &Cluster, name: &str) -> bool {
-        let known = self.names.borrow().get(name).copied();
-        if let Some((has, _)) = known.filter(|&(_, until)| Instant::now() < until) {
-            return has;
-        }
         let config = cluster.config();
         let (ListenerIdentity::FrontProxy(keys), Ok(server_name)) =
             (config.keys.listener_identity(Mode::Http), ServerName::try_from(name.to_owned()))
@@ -45,23 +38,63 @@ impl NamedCertificates {
             return false;
         };
         let ours = &keys.serving.cert[0];
+        let question = ask_any(cluster, BackendSet::default(), &server_name, ours);
+        self.look_up(name, question, || is_valid_for(ours, &server_name)).await
+    }
+
+    async fn look_up(
+        &self,
+        name: &str,
+        question: impl Future<Output = Option<bool>>,
+        is_ours_valid: impl FnOnce() -> bool,
+    ) -> bool {
+        let current = || lock(&self.known).current(name, Instant::now());
+        if let Some(has) = current() {
+            return has;
+        }
         let asked = async {
             let _turn = self.asking.lock().await;
-            ask_any(cluster, BackendSet::default(), &server_name, ours).await
+            let has = question.await?;
+            lock(&self.known).insert(name, has, Instant::now() + ANSWER_HOLDS);
+            Some(has)
         };
-        let guess = || self.has_found_any.get() && !is_valid_for(ours, &server_name);
-        let (has, holds) = match timeout(TIME_LIMIT, asked).await {
-            Ok(Some(has)) => (has, ANSWER_HOLDS),
-            // With no better knowledge, a client that we would fail may as well try the apiserver.
-            _ => (known.map_or_else(guess, |it| it.0), GUESS_HOLDS),
-        };
-        self.has_found_any.update(|found| found || has);
-        let mut names = self.names.borrow_mut();
-        if names.len() >= MAX_NAMES {
-            names.clear();
+        match timeout(TIME_LIMIT, asked).await {
+            Ok(Some(has)) => has,
+            _ => {
+                let mut known = lock(&self.known);
+                let has = known.guess(name, is_ours_valid);
+                known.insert(name, has, Instant::now() + GUESS_HOLDS);
+                has
+            }
         }
-        names.insert(name.to_owned(), (has, Instant::now() + holds));
-        has
+    }
+}
+
+/// The answers so far.
+#[derive(Default)]
+struct Known {
+    /// Each answer, and until when it holds.
+    names: HashMap<String, (bool, Instant)>,
+    /// Until then, no guess may let a client hide its address behind a name that it has made up.
+    has_found_any: bool,
+}
+
+impl Known {
+    fn current(&self, name: &str, now: Instant) -> Option<bool> {
+        self.names.get(name).filter(|&&(_, until)| now < until).map(|&(has, _)| has)
+    }
+
+    /// With no earlier answer, a client that we would fail may as well try the apiserver.
+    fn guess(&self, name: &str, is_ours_valid: impl FnOnce() -> bool) -> bool {
+        self.names.get(name).map_or_else(|| self.has_found_any && !is_ours_valid(), |it| it.0)
+    }
+
+    fn insert(&mut self, name: &str, has: bool, until: Instant) {
+        self.has_found_any |= has;
+        if self.names.len() >= MAX_NAMES {
+            self.names.clear();
+        }
+        self.names.insert(name.to_owned(), (has, until));
     }
 }
 
@@ -118,3 +151,28 @@ const HEDGE_AFTER: Duration = Duration::from_millis(250);
 const ANSWER_HOLDS: Duration = Duration::from_secs(60);
 const GUESS_HOLDS: Duration = Duration::from_secs(5);
 const MAX_NAMES: usize = 1024;
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use tokio::time::sleep;
+
+    use super::*;
+
+    const NAME: &str = "api.example.com";
+
+    #[tokio::test(start_paused = true)]
+    async fn silence_holds_up_one_client_and_leaves_the_last_answer() {
+        let names = NamedCertificates::default();
+        names.look_up(NAME, async { Some(true) }, || true).await;
+        sleep(ANSWER_HOLDS).await;
+        let began = Instant::now();
+        for _ in 0..3 {
+            assert!(names.look_up(NAME, pending(), || true).await);
+        }
+        assert_eq!(began.elapsed(), TIME_LIMIT);
+        sleep(GUESS_HOLDS).await;
+        assert!(!names.look_up(NAME, async { Some(false) }, || true).await);
+    }
+}

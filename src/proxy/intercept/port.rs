@@ -6,6 +6,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
+use super::named_certificates::NamedCertificates;
 use super::sources::{Resource, Share, Source, Sources};
 use crate::policy::intercept::{LET_GO_FOR, Origin, must_let_go};
 use crate::proxy::in_flight::InFlight;
@@ -23,6 +24,7 @@ pub struct InterceptedPort {
     /// Health checks of a local apiserver that takes no work. Each has a connection of its own.
     /// The second is for this node's kubelet, which nobody else must crowd out.
     pub(super) local_checks: [Semaphore; 2],
+    pub(super) named_certificates: NamedCertificates,
     sources: Sources,
     overloaded_at: AtomicCell<Option<Instant>>,
 }
@@ -43,6 +45,7 @@ impl InterceptedPort {
             last_peer_check: AtomicCell::default(),
             peer_checked: Notify::new(),
             local_checks: [MAX_LOCAL_CHECKS; 2].map(Semaphore::new),
+            named_certificates: NamedCertificates::default(),
             sources: Sources::new(shards),
             overloaded_at: AtomicCell::default(),
         }
