@@ -54,6 +54,10 @@ impl NamedCertificates {
         }
         let asked = async {
             let _turn = self.asking.lock().await;
+            // A crowd that arrives together needs only its first one's answer.
+            if let Some(has) = current() {
+                return Some(has);
+            }
             let has = question.await?;
             lock(&self.known).insert(name, has, Instant::now() + ANSWER_HOLDS);
             Some(has)
@@ -154,6 +158,7 @@ const MAX_NAMES: usize = 1024;
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
     use std::future::pending;
 
     use tokio::time::sleep;
@@ -161,6 +166,19 @@ mod tests {
     use super::*;
 
     const NAME: &str = "api.example.com";
+
+    #[tokio::test(start_paused = true)]
+    async fn clients_that_arrive_together_share_one_answer() {
+        let (names, questions) = (NamedCertificates::default(), Cell::new(0));
+        let question = async || {
+            questions.update(|count| count + 1);
+            sleep(TIME_LIMIT * 2 / 3).await;
+            Some(true)
+        };
+        let has = || names.look_up(NAME, question(), || true);
+        assert_eq!(tokio::join!(has(), has(), has()), (true, true, true));
+        assert_eq!(questions.get(), 1);
+    }
 
     #[tokio::test(start_paused = true)]
     async fn silence_holds_up_one_client_and_leaves_the_last_answer() {
