@@ -68,6 +68,19 @@ fn a_name_that_one_thread_has_learned_is_known_to_the_other_in_an_outage() {
 }
 
 #[test]
+fn a_name_keeps_its_certificate_as_soon_as_an_apiserver_is_back() {
+    paused(async {
+        let (mut cluster, _proxy, client) = Cluster::behind(Mode::Http, INTERCEPT).await;
+        let named = client_of_name(&cluster, &client, "api.example.com");
+        cluster.kill_all();
+        named.dial().await.unwrap_err();
+        cluster.a.restart();
+        served_by(&client).await;
+        served_by(&named).await;
+    });
+}
+
+#[test]
 fn a_made_up_name_is_not_passed_through_while_no_apiserver_can_be_asked() {
     paused(async {
         let (cluster, proxy, client) = Cluster::behind(Mode::Http, INTERCEPT).await;

@@ -64,7 +64,10 @@ impl NamedCertificates {
         };
         match timeout(TIME_LIMIT, asked).await {
             Ok(Some(has)) => has,
-            _ => {
+            // Not kept: it cost no wait, and the next client may find an apiserver.
+            Ok(None) => lock(&self.known).guess(name, is_ours_valid),
+            // Kept, since all of a source's handshakes wait behind each question.
+            Err(_) => {
                 let mut known = lock(&self.known);
                 let has = known.guess(name, is_ours_valid);
                 known.insert(name, has, Instant::now() + GUESS_HOLDS);
