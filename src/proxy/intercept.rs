@@ -24,6 +24,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use self::connection::Connection;
+use self::named_certificates::NamedCertificates;
 use self::port::Arrival;
 pub use self::port::InterceptedPort;
 pub use self::sources::Share;
@@ -48,6 +49,7 @@ pub struct Interceptor {
     time_slice: TimeSlice,
     /// Places in the time slice's queue, so that open connections never wait behind a whole flood.
     handshakes: Semaphore,
+    named_certificates: NamedCertificates<'static>,
 }
 
 impl Interceptor {
@@ -62,6 +64,7 @@ impl Interceptor {
             shard_index,
             time_slice: TimeSlice::default(),
             handshakes: Semaphore::new(HANDSHAKES_AT_ONCE),
+            named_certificates: NamedCertificates::new(&port.known_names),
         }
     }
 
@@ -89,7 +92,7 @@ impl Interceptor {
             else {
                 return;
             };
-            let check = Box::pin(self.port.named_certificates.has(proxy.cluster, name));
+            let check = Box::pin(self.named_certificates.has(proxy.cluster, name));
             has_own_certificate = self.time_slice.run(check).await;
         }
         let route = route(&hello, origin, has_own_certificate);

@@ -21,15 +21,19 @@ use crate::tls::client::BackendTrust;
 use crate::upstream::cluster::Cluster;
 use crate::upstream::dialer::{Dialer, Purpose};
 
-/// What all threads know of the names that clients have lately used.
-#[derive(Default)]
-pub struct NamedCertificates {
-    known: Mutex<Known>,
-    /// One question at a time, since each costs an apiserver a handshake.
+/// One thread's way to find out whether a name has a certificate of its own.
+pub struct NamedCertificates<'a> {
+    known: &'a Mutex<KnownNames>,
+    /// One question at a time, since each costs an apiserver a handshake. Each thread has its own
+    /// queue, or a source would have as many places in it as there are threads.
     asking: tokio::sync::Mutex<()>,
 }
 
-impl NamedCertificates {
+impl<'a> NamedCertificates<'a> {
+    pub fn new(known: &'a Mutex<KnownNames>) -> Self {
+        Self { known, asking: tokio::sync::Mutex::default() }
+    }
+
     pub async fn has(&self, cluster: &Cluster, name: &str) -> bool {
         let config = cluster.config();
         let (ListenerIdentity::FrontProxy(keys), Ok(server_name)) =
@@ -48,7 +52,7 @@ impl NamedCertificates {
         question: impl Future<Output = Option<bool>>,
         is_ours_valid: impl FnOnce() -> bool,
     ) -> bool {
-        let current = || lock(&self.known).current(name, Instant::now());
+        let current = || lock(self.known).current(name, Instant::now());
         if let Some(has) = current() {
             return has;
         }
@@ -59,16 +63,16 @@ impl NamedCertificates {
                 return Some(has);
             }
             let has = question.await?;
-            lock(&self.known).insert(name, has, Instant::now() + ANSWER_HOLDS);
+            lock(self.known).insert(name, has, Instant::now() + ANSWER_HOLDS);
             Some(has)
         };
         match timeout(TIME_LIMIT, asked).await {
             Ok(Some(has)) => has,
             // Not kept: it cost no wait, and the next client may find an apiserver.
-            Ok(None) => lock(&self.known).guess(name, is_ours_valid),
+            Ok(None) => lock(self.known).guess(name, is_ours_valid),
             // Kept, since all of a source's handshakes wait behind each question.
             Err(_) => {
-                let mut known = lock(&self.known);
+                let mut known = lock(self.known);
                 let has = known.guess(name, is_ours_valid);
                 known.insert(name, has, Instant::now() + GUESS_HOLDS);
                 has
@@ -77,16 +81,16 @@ impl NamedCertificates {
     }
 }
 
-/// The answers so far.
+/// What all threads know of the names that clients have lately used.
 #[derive(Default)]
-struct Known {
+pub struct KnownNames {
     /// Each answer, and until when it holds.
     names: HashMap<String, (bool, Instant)>,
     /// Until then, no guess may let a client hide its address behind a name that it has made up.
     has_found_any: bool,
 }
 
-impl Known {
+impl KnownNames {
     fn current(&self, name: &str, now: Instant) -> Option<bool> {
         self.names.get(name).filter(|&&(_, until)| now < until).map(|&(has, _)| has)
     }
@@ -172,7 +176,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn clients_that_arrive_together_share_one_answer() {
-        let (names, questions) = (NamedCertificates::default(), Cell::new(0));
+        let (known, questions) = (Mutex::default(), Cell::new(0));
+        let names = NamedCertificates::new(&known);
         let question = async || {
             questions.update(|count| count + 1);
             sleep(TIME_LIMIT * 2 / 3).await;
@@ -185,7 +190,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn silence_holds_up_one_client_and_leaves_the_last_answer() {
-        let names = NamedCertificates::default();
+        let known = Mutex::default();
+        let names = NamedCertificates::new(&known);
         names.look_up(NAME, async { Some(true) }, || true).await;
         sleep(ANSWER_HOLDS).await;
         let began = Instant::now();
@@ -195,5 +201,20 @@ mod tests {
         assert_eq!(began.elapsed(), TIME_LIMIT);
         sleep(GUESS_HOLDS).await;
         assert!(!names.look_up(NAME, async { Some(false) }, || true).await);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_question_on_one_thread_does_not_hold_up_another() {
+        let known = Mutex::default();
+        let [busy, free] = [(); 2].map(|()| NamedCertificates::new(&known));
+        let slow = async {
+            sleep(TIME_LIMIT / 2).await;
+            Some(true)
+        };
+        let both = tokio::join!(
+            busy.look_up("made.up", pending(), || false),
+            free.look_up(NAME, slow, || true)
+        );
+        assert!(both.1);
     }
 }

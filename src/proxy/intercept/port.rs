@@ -1,12 +1,13 @@
 //! What all threads know of the intercepted port, and the admission of its connections.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
 
 use crossbeam_utils::atomic::AtomicCell;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
-use super::named_certificates::NamedCertificates;
+use super::named_certificates::KnownNames;
 use super::sources::{Resource, Share, Source, Sources};
 use crate::policy::intercept::{LET_GO_FOR, Origin, must_let_go};
 use crate::proxy::in_flight::InFlight;
@@ -24,7 +25,7 @@ pub struct InterceptedPort {
     /// Health checks of a local apiserver that takes no work. Each has a connection of its own.
     /// The second is for this node's kubelet, which nobody else must crowd out.
     pub(super) local_checks: [Semaphore; 2],
-    pub(super) named_certificates: NamedCertificates,
+    pub(super) known_names: Mutex<KnownNames>,
     sources: Sources,
     overloaded_at: AtomicCell<Option<Instant>>,
 }
@@ -45,7 +46,7 @@ impl InterceptedPort {
             last_peer_check: AtomicCell::default(),
             peer_checked: Notify::new(),
             local_checks: [MAX_LOCAL_CHECKS; 2].map(Semaphore::new),
-            named_certificates: NamedCertificates::default(),
+            known_names: Mutex::default(),
             sources: Sources::new(shards),
             overloaded_at: AtomicCell::default(),
         }
