@@ -66,18 +66,14 @@ impl<'a> NamedCertificates<'a> {
             lock(self.known).insert(name, has, Instant::now() + ANSWER_HOLDS);
             Some(has)
         };
-        match timeout(TIME_LIMIT, asked).await {
-            Ok(Some(has)) => has,
-            // Not kept: it cost no wait, and the next client may find an apiserver.
-            Ok(None) => lock(self.known).guess(name, is_ours_valid),
-            // Kept, since all of a source's handshakes wait behind each question.
-            Err(_) => {
-                let mut known = lock(self.known);
-                let has = known.guess(name, is_ours_valid);
-                known.insert(name, has, Instant::now() + GUESS_HOLDS);
-                has
-            }
-        }
+        let began = Instant::now();
+        timeout(TIME_LIMIT, asked).await.ok().flatten().unwrap_or_else(|| {
+            let mut known = lock(self.known);
+            let has = known.guess(name, is_ours_valid);
+            let holds = began.elapsed().min(TIME_LIMIT) * GUESS_HOLDS_PER_WAIT;
+            known.insert(name, has, Instant::now() + holds);
+            has
+        })
     }
 }
 
@@ -160,7 +156,9 @@ fn is_valid_for(leaf: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
 const TIME_LIMIT: Duration = Duration::from_secs(1);
 const HEDGE_AFTER: Duration = Duration::from_millis(250);
 const ANSWER_HOLDS: Duration = Duration::from_secs(60);
-const GUESS_HOLDS: Duration = Duration::from_secs(5);
+/// All of a source's handshakes wait behind each question, so a slow failure is not repeated at once.
+/// After a quick one, the next client may as well look for an apiserver.
+const GUESS_HOLDS_PER_WAIT: u32 = 5;
 const MAX_NAMES: usize = 1024;
 
 #[cfg(test)]
@@ -199,7 +197,7 @@ mod tests {
             assert!(names.look_up(NAME, pending(), || true).await);
         }
         assert_eq!(began.elapsed(), TIME_LIMIT);
-        sleep(GUESS_HOLDS).await;
+        sleep(TIME_LIMIT * GUESS_HOLDS_PER_WAIT).await;
         assert!(!names.look_up(NAME, async { Some(false) }, || true).await);
     }
 
@@ -216,5 +214,19 @@ mod tests {
             free.look_up(NAME, slow, || true)
         );
         assert!(both.1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failure_just_within_the_limit_is_not_repeated_at_once_either() {
+        let (known, began, wait) = (Mutex::default(), Instant::now(), TIME_LIMIT * 9 / 10);
+        let names = NamedCertificates::new(&known);
+        for _ in 0..3 {
+            let failure = async {
+                sleep(wait).await;
+                None
+            };
+            names.look_up(NAME, failure, || true).await;
+        }
+        assert_eq!(began.elapsed(), wait);
     }
 }
