@@ -50,6 +50,21 @@ fn a_slow_answer_counts_although_others_were_asked_meanwhile() {
 }
 
 #[test]
+fn the_answer_of_a_node_with_other_flags_soon_gives_way_to_the_local_one() {
+    paused(async {
+        let (cluster, _proxy, client) = Cluster::behind(Mode::Http, INTERCEPT).await;
+        let (name, public) = ("api.example.com", Authority::root("public"));
+        cluster.a.add_certificate(name, &public.server(&[name]));
+        let named = client.server_name(name, &public);
+        cluster.a.freeze();
+        named.dial().await.unwrap_err();
+        cluster.a.thaw();
+        sleep(Duration::from_secs(5)).await;
+        assert_eq!(served_by(&named).await, cluster.a.address());
+    });
+}
+
+#[test]
 fn a_name_that_one_thread_has_learned_is_known_to_the_other_in_an_outage() {
     paused(async {
         let config = [INTERCEPT, &[("threads", "2")]].concat();

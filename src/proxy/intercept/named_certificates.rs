@@ -49,7 +49,7 @@ impl<'a> NamedCertificates<'a> {
     async fn look_up(
         &self,
         name: &str,
-        question: impl Future<Output = Option<bool>>,
+        question: impl Future<Output = Option<Answer>>,
         is_ours_valid: impl FnOnce() -> bool,
     ) -> bool {
         let current = || lock(self.known).current(name, Instant::now());
@@ -62,8 +62,8 @@ impl<'a> NamedCertificates<'a> {
             if let Some(has) = current() {
                 return Some(has);
             }
-            let has = question.await?;
-            lock(self.known).insert(name, has, Instant::now() + ANSWER_HOLDS);
+            let Answer { has, holds } = question.await?;
+            lock(self.known).insert(name, has, Instant::now() + holds);
             Some(has)
         };
         let began = Instant::now();
@@ -105,23 +105,29 @@ impl KnownNames {
     }
 }
 
+/// What an apiserver has shown of a name.
+struct Answer {
+    has: bool,
+    holds: Duration,
+}
+
 /// An apiserver may have failed since its last probe, so the next is asked too if one fails or is slow.
 async fn ask_any(
     cluster: &Cluster,
     mut asked: BackendSet,
     name: &ServerName<'static>,
     ours: &CertificateDer<'_>,
-) -> Option<bool> {
+) -> Option<Answer> {
     let id = cluster.fleet().pick(&Constraints { excluded: asked, ..Constraints::default() })?;
     asked.insert(id);
     let mut first = pin!(ask(cluster, id, name, ours));
     let others = || Box::pin(ask_any(cluster, asked, name, ours));
     match timeout(HEDGE_AFTER, &mut first).await {
-        Ok(Some(has)) => Some(has),
+        Ok(Some(answer)) => Some(answer),
         Ok(None) => others().await,
         Err(_) => tokio::select! {
-            Some(has) = first => Some(has),
-            Some(has) = others() => Some(has),
+            Some(answer) = first => Some(answer),
+            Some(answer) = others() => Some(answer),
             else => None,
         },
     }
@@ -132,7 +138,7 @@ async fn ask(
     id: BackendId,
     name: &ServerName<'static>,
     ours: &CertificateDer<'_>,
-) -> Option<bool> {
+) -> Option<Answer> {
     let shown_for = async |name: &ServerName<'static>| {
         // The certificate may be any CA's, and nothing is sent.
         let mut trust = BackendTrust::new(None, name.clone());
@@ -145,7 +151,9 @@ async fn ask(
     };
     let shown = shown_for(name).await?;
     // Another node's usual certificate is not ours either.
-    Some(shown != *ours && shown != shown_for(cluster.config().keys.backends.name()).await?)
+    let has = shown != *ours && shown != shown_for(cluster.config().keys.backends.name()).await?;
+    let is_local = cluster.fleet().local() == Some(id);
+    Some(Answer { has, holds: if is_local { LOCAL_ANSWER_HOLDS } else { REMOTE_ANSWER_HOLDS } })
 }
 
 fn is_valid_for(leaf: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
@@ -155,7 +163,9 @@ fn is_valid_for(leaf: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
 
 const TIME_LIMIT: Duration = Duration::from_secs(1);
 const HEDGE_AFTER: Duration = Duration::from_millis(250);
-const ANSWER_HOLDS: Duration = Duration::from_secs(60);
+const LOCAL_ANSWER_HOLDS: Duration = Duration::from_secs(60);
+/// Another node's flags may differ, and a direct connection would have reached this node.
+const REMOTE_ANSWER_HOLDS: Duration = Duration::from_secs(5);
 /// All of a source's handshakes wait behind each question, so a slow failure is not repeated at once.
 /// After a quick one, the next client may as well look for an apiserver.
 const GUESS_HOLDS_PER_WAIT: u32 = 5;
@@ -172,6 +182,10 @@ mod tests {
 
     const NAME: &str = "api.example.com";
 
+    fn answer(has: bool) -> Option<Answer> {
+        Some(Answer { has, holds: LOCAL_ANSWER_HOLDS })
+    }
+
     #[tokio::test(start_paused = true)]
     async fn clients_that_arrive_together_share_one_answer() {
         let (known, questions) = (Mutex::default(), Cell::new(0));
@@ -179,7 +193,7 @@ mod tests {
         let question = async || {
             questions.update(|count| count + 1);
             sleep(TIME_LIMIT * 2 / 3).await;
-            Some(true)
+            answer(true)
         };
         let has = || names.look_up(NAME, question(), || true);
         assert_eq!(tokio::join!(has(), has(), has()), (true, true, true));
@@ -190,15 +204,15 @@ mod tests {
     async fn silence_holds_up_one_client_and_leaves_the_last_answer() {
         let known = Mutex::default();
         let names = NamedCertificates::new(&known);
-        names.look_up(NAME, async { Some(true) }, || true).await;
-        sleep(ANSWER_HOLDS).await;
+        names.look_up(NAME, async { answer(true) }, || true).await;
+        sleep(LOCAL_ANSWER_HOLDS).await;
         let began = Instant::now();
         for _ in 0..3 {
             assert!(names.look_up(NAME, pending(), || true).await);
         }
         assert_eq!(began.elapsed(), TIME_LIMIT);
         sleep(TIME_LIMIT * GUESS_HOLDS_PER_WAIT).await;
-        assert!(!names.look_up(NAME, async { Some(false) }, || true).await);
+        assert!(!names.look_up(NAME, async { answer(false) }, || true).await);
     }
 
     #[tokio::test(start_paused = true)]
@@ -207,7 +221,7 @@ mod tests {
         let [busy, free] = [(); 2].map(|()| NamedCertificates::new(&known));
         let slow = async {
             sleep(TIME_LIMIT / 2).await;
-            Some(true)
+            answer(true)
         };
         let both = tokio::join!(
             busy.look_up("made.up", pending(), || false),
