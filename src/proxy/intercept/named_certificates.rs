@@ -99,7 +99,9 @@ impl KnownNames {
     fn insert(&mut self, name: &str, has: bool, until: Instant) {
         self.has_found_any |= has;
         if self.names.len() >= MAX_NAMES {
-            self.names.clear();
+            // Any client can bring names that have no certificate, and a wildcard matches any number.
+            let mut room = 0..MAX_NAMES / 2;
+            self.names.retain(|_, &mut (has, _)| has && room.next().is_some());
         }
         self.names.insert(name.to_owned(), (has, until));
     }
@@ -242,5 +244,18 @@ mod tests {
             names.look_up(NAME, failure, || true).await;
         }
         assert_eq!(began.elapsed(), wait);
+    }
+
+    #[test]
+    fn made_up_names_neither_fill_the_table_nor_push_out_a_real_one() {
+        for has in [false, true] {
+            let (mut known, until) = (KnownNames::default(), Instant::now() + LOCAL_ANSWER_HOLDS);
+            known.insert(NAME, true, until);
+            for number in 0..3 * MAX_NAMES {
+                known.insert(&format!("{number}.example.com"), has, until);
+                assert!(known.names.len() <= MAX_NAMES);
+            }
+            assert!(has || known.current(NAME, Instant::now()) == Some(true));
+        }
     }
 }
