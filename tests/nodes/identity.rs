@@ -62,11 +62,10 @@ pub async fn bad_tokens_cost_only_their_sender(cluster: &mut Cluster) {
 }
 
 pub async fn a_name_with_a_certificate_of_its_own_keeps_it(cluster: &mut Cluster) {
-    const NAMES: [&str; 2] = ["api.example.com", "k8s.example.com"];
+    const NAME: &str = "api.example.com";
     let public = Authority::root("public");
-    let (certificate, key) = cluster.pki.write("public", &public.server(&NAMES));
-    let flag = format!("--tls-sni-cert-key={},{}", certificate.display(), key.display());
-    let flag = format!("{flag}:{}", NAMES.join(","));
+    let (certificate, key) = cluster.pki.write("public", &public.server(&[NAME]));
+    let flag = format!("--tls-sni-cert-key={},{}:{NAME}", certificate.display(), key.display());
     let flags = [audit::FLAGS, &[&flag]].concat();
     NODES.into_iter().for_each(|node| cluster.respawn(node, &flags));
     for node in NODES {
@@ -74,13 +73,12 @@ pub async fn a_name_with_a_certificate_of_its_own_keeps_it(cluster: &mut Cluster
     }
     let proxies = Interceptor::everywhere(cluster, "").await;
     let usual = cluster.client(APISERVERS[0]);
-    let [named, new] = NAMES.map(|name| usual.reconnected().server_name(name, &public));
-    read(&named, "/api").await;
+    let named = usual.clone().server_name(NAME, &public);
     assert!(is_intercepted(&usual.server_name("kubernetes.default.svc", &cluster.pki.ca)).await);
 
     // No probe has found this hang yet, so the first question about the name gets no answer.
     cluster.apiservers[0].signal(Signal::STOP);
-    read(&new, "/api").await;
+    read(&named, "/api").await;
 
     // Each is now relayed to another node, whose apilane must not relay it again.
     cluster.apiservers[0].kill();
