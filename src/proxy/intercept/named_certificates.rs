@@ -3,23 +3,21 @@
 //!
 //! It asks an apiserver, because the flag names files, and the names in those can change at any time.
 
+mod question;
+
 use std::collections::HashMap;
-use std::pin::pin;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use rustls::pki_types::{CertificateDer, ServerName};
-use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 
+use self::question::{Answer, ask_any};
 use crate::config::Mode;
 use crate::config::keys::ListenerIdentity;
 use crate::lock::lock;
-use crate::policy::fleet::balance::Constraints;
-use crate::policy::ids::{BackendId, BackendSet};
-use crate::tls::client::BackendTrust;
+use crate::policy::ids::BackendSet;
 use crate::upstream::cluster::Cluster;
-use crate::upstream::dialer::{Dialer, Purpose};
 
 /// One thread's way to find out whether a name has a certificate of its own.
 pub struct NamedCertificates<'a> {
@@ -107,67 +105,12 @@ impl KnownNames {
     }
 }
 
-/// What an apiserver has shown of a name.
-struct Answer {
-    has: bool,
-    holds: Duration,
-}
-
-/// An apiserver may have failed since its last probe, so the next is asked too if one fails or is slow.
-async fn ask_any(
-    cluster: &Cluster,
-    mut asked: BackendSet,
-    name: &ServerName<'static>,
-    ours: &CertificateDer<'_>,
-) -> Option<Answer> {
-    let id = cluster.fleet().pick(&Constraints { excluded: asked, ..Constraints::default() })?;
-    asked.insert(id);
-    let mut first = pin!(ask(cluster, id, name, ours));
-    let others = || Box::pin(ask_any(cluster, asked, name, ours));
-    match timeout(HEDGE_AFTER, &mut first).await {
-        Ok(Some(answer)) => Some(answer),
-        Ok(None) => others().await,
-        Err(_) => tokio::select! {
-            Some(answer) = first => Some(answer),
-            Some(answer) = others() => Some(answer),
-            else => None,
-        },
-    }
-}
-
-async fn ask(
-    cluster: &Cluster,
-    id: BackendId,
-    name: &ServerName<'static>,
-    ours: &CertificateDer<'_>,
-) -> Option<Answer> {
-    let shown_for = async |name: &ServerName<'static>| {
-        // The certificate may be any CA's, and nothing is sent.
-        let mut trust = BackendTrust::new(None, name.clone());
-        trust.is_direct = true;
-        let connector = trust.connector(None, "http/1.1");
-        let mut tls =
-            Dialer::new(cluster, id, Purpose::Preflight).connect_tls(&connector).await.ok()?;
-        let _ = tls.shutdown().await;
-        tls.get_ref().1.peer_certificates()?.first().cloned()
-    };
-    let shown = shown_for(name).await?;
-    // Another node's usual certificate is not ours either.
-    let has = shown != *ours && shown != shown_for(cluster.config().keys.backends.name()).await?;
-    let is_local = cluster.fleet().local() == Some(id);
-    Some(Answer { has, holds: if is_local { LOCAL_ANSWER_HOLDS } else { REMOTE_ANSWER_HOLDS } })
-}
-
 fn is_valid_for(leaf: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
     webpki::EndEntityCert::try_from(leaf)
         .is_ok_and(|it| it.verify_is_valid_for_subject_name(name).is_ok())
 }
 
 const TIME_LIMIT: Duration = Duration::from_secs(1);
-const HEDGE_AFTER: Duration = Duration::from_millis(250);
-const LOCAL_ANSWER_HOLDS: Duration = Duration::from_secs(60);
-/// Another node's flags may differ, and a direct connection would have reached this node.
-const REMOTE_ANSWER_HOLDS: Duration = Duration::from_secs(5);
 /// All of a source's handshakes wait behind each question, so a slow failure is not repeated at once.
 /// After a quick one, the next client may as well look for an apiserver.
 const GUESS_HOLDS_PER_WAIT: u32 = 5;
@@ -183,9 +126,10 @@ mod tests {
     use super::*;
 
     const NAME: &str = "api.example.com";
+    const ANSWER_HOLDS: Duration = Duration::from_secs(60);
 
     fn answer(has: bool) -> Option<Answer> {
-        Some(Answer { has, holds: LOCAL_ANSWER_HOLDS })
+        Some(Answer { has, holds: ANSWER_HOLDS })
     }
 
     #[tokio::test(start_paused = true)]
@@ -207,7 +151,7 @@ mod tests {
         let known = Mutex::default();
         let names = NamedCertificates::new(&known);
         names.look_up(NAME, async { answer(true) }, || true).await;
-        sleep(LOCAL_ANSWER_HOLDS).await;
+        sleep(ANSWER_HOLDS).await;
         let began = Instant::now();
         for _ in 0..3 {
             assert!(names.look_up(NAME, pending(), || true).await);
@@ -249,7 +193,7 @@ mod tests {
     #[test]
     fn made_up_names_neither_fill_the_table_nor_push_out_a_real_one() {
         for has in [false, true] {
-            let (mut known, until) = (KnownNames::default(), Instant::now() + LOCAL_ANSWER_HOLDS);
+            let (mut known, until) = (KnownNames::default(), Instant::now() + ANSWER_HOLDS);
             known.insert(NAME, true, until);
             for number in 0..3 * MAX_NAMES {
                 known.insert(&format!("{number}.example.com"), has, until);
