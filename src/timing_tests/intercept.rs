@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Cluster, paused};
 
-const INTERCEPT: Config = &[("intercept", "{}")];
+pub const INTERCEPT: Config = &[("intercept", "{}")];
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 async fn seconds_until_closed(mut connection: impl AsyncRead + Unpin) -> u64 {

@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use apilane_kit::client::Client;
-use apilane_kit::cluster::{Config, Mode, served_by};
+use apilane_kit::cluster::{Mode, served_by};
 use apilane_kit::pki::Authority;
 use apilane_kit::standin::StandIn;
 use serde_json::json;
 use tokio::time::sleep;
 
+use super::intercept::INTERCEPT;
 use super::{Cluster, paused};
-
-const INTERCEPT: Config = &[("intercept", "{}")];
 
 /// Gives the apiservers a certificate for `name`. The client trusts no other.
 fn client_of_name(cluster: &Cluster, client: &Client, name: &str) -> Client {
